@@ -1,0 +1,27 @@
+# Every target sets up what it needs: the environment in .venv, torch, and the library built in place.
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export PYTHONPATH := $(CURDIR)
+
+.PHONY: demo test build lint clean
+
+demo: build
+	$(VENV)/bin/python examples/training_step.py
+
+test: build
+	OMP_NUM_THREADS=2 $(VENV)/bin/python -m pytest -q -n 2
+
+build: $(VENV)/.ready
+	$(VENV)/bin/python setup.py -q build_ext --inplace
+
+lint: $(VENV)/.ready
+	.ci/lint
+
+$(VENV)/.ready: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q -r requirements-dev.txt
+	touch $@
+
+clean:
+	rm -rf build dist *.egg-info torchops/_C.*so torchops/_build.json

@@ -1,0 +1,203 @@
+// The gradients that the four products share, and their autograd Functions.
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/matmul.h>
+
+#include "ops/products/product.h"
+
+namespace torchops {
+namespace {
+
+using Pair = std::tuple<Tensor, Tensor>;
+
+// dx = alpha * g y^H if y is given, and dy = alpha * x^H g if x is given. Neither needs its own operand's values,
+// which is why this takes sizes and strides where the public operators take tensors.
+struct BothGradients {
+  static constexpr const char* name = "_matmul_grad";
+
+  static Pair kernel(const OptionalTensor& x, const OptionalTensor& y, const Tensor& g, Sizes x_sizes, Sizes dx_strides,
+                     Sizes y_sizes, Sizes dy_strides, bool tx, bool ty, const at::Scalar& alpha) {
+    if (!is_blas_type(g.scalar_type())) return stock(x, y, g, x_sizes, dx_strides, y_sizes, dy_strides, tx, ty, alpha);
+    const Matrices grad = result_of(g, "out_grad", x_sizes.size(), y_sizes.size());
+    const Scaling scaling{to_complex(alpha), 0, {}};
+    SharedOperand packed_grad;
+    SharedOperand* shared = x && y ? &packed_grad : nullptr;
+    Tensor dx;
+    Tensor dy;
+    if (y) {
+      dx = at::empty_strided_symint(x_sizes, dx_strides, g.options());
+      packed_grad.sharing.operand = strided::gemm::A;
+      contract(grad, right_of(*y, "y", ty).adjoint(), left_of(dx, "dx", tx), scaling, shared);
+    }
+    if (x) {
+      dy = at::empty_strided_symint(y_sizes, dy_strides, g.options());
+      packed_grad.sharing.operand = strided::gemm::B;
+      contract(left_of(*x, "x", tx).adjoint(), grad, right_of(dy, "dy", ty), scaling, shared);
+    }
+    return {dx, dy};
+  }
+
+  static Pair stock(const OptionalTensor& x, const OptionalTensor& y, const Tensor& g, Sizes x_sizes, Sizes /*dx_strides*/,
+                    Sizes y_sizes, Sizes /*dy_strides*/, bool tx, bool ty, const at::Scalar& alpha) {
+    const bool x_vector = x_sizes.size() == 1;
+    const bool y_vector = y_sizes.size() == 1;
+    Tensor grad = y_vector ? g.unsqueeze(-1) : g;
+    if (x_vector) grad = grad.unsqueeze(-2);
+    const auto finish = [&](const Tensor& full, Sizes sizes) {
+      const Tensor sum = full.sum_to_size_symint(sizes).to(g.scalar_type());
+      return to_complex(alpha) == 1.0 ? sum : sum.mul(alpha);
+    };
+    Tensor dx;
+    Tensor dy;
+    if (y) {
+      const Tensor full = at::matmul(grad, (y_vector ? y->unsqueeze(-1) : transposed_if(ty, *y)).mH());
+      dx = finish(transposed_if(tx && !x_vector, full), x_sizes);
+    }
+    if (x) {
+      const Tensor full = at::matmul((x_vector ? x->unsqueeze(0) : transposed_if(tx, *x)).mH(), grad);
+      dy = finish(transposed_if(ty || y_vector, full), y_sizes);
+    }
+    return {dx, dy};
+  }
+
+  static Pair record(const OptionalTensor& x, const OptionalTensor& y, const Tensor& g, Sizes x_sizes, Sizes dx_strides,
+                     Sizes y_sizes, Sizes dy_strides, bool tx, bool ty, const at::Scalar& alpha);
+};
+
+// What both Functions keep besides tensors.
+struct Saved {
+  Blueprint x, y;
+  bool tx, ty;
+  at::Scalar alpha;
+
+  void save(AutogradContext* ctx) const {
+    x.save(ctx, "x");
+    y.save(ctx, "y");
+    ctx->saved_data["flags"] = (tx ? 1 : 0) | (ty ? 2 : 0);
+    ctx->saved_data["alpha"] = alpha;
+  }
+
+  static Saved load(AutogradContext* ctx) {
+    const int64_t flags = ctx->saved_data["flags"].toInt();
+    return {Blueprint::load(ctx, "x"), Blueprint::load(ctx, "y"), (flags & 1) != 0, (flags & 2) != 0,
+            ctx->saved_data["alpha"].toScalar()};
+  }
+
+  static Saved of(const Form& form, const Tensor& x, const Tensor& y) {
+    return {blueprint_of(x), blueprint_of(y), form.transpose_x, form.transpose_y, form.alpha.conj()};
+  }
+
+  // dx if `right` is defined, and dy if `left` is.
+  Pair gradients(const Tensor& left, const Tensor& right, const Tensor& g) const {
+    if (!left.defined() && !right.defined()) return {};
+    return call<BothGradients>(if_defined(left), if_defined(right), g, Sizes(x.sizes), Sizes(x.strides), Sizes(y.sizes),
+                            Sizes(y.strides), tx, ty, alpha);
+  }
+};
+
+Tensor only_if(bool wanted, const Tensor& t) { return wanted ? t : Tensor(); }
+
+struct BothGradientsFunction : torch::autograd::Function<BothGradientsFunction> {
+  // Returns dx and then dy, leaving out the one that is not computed.
+  static variable_list forward(AutogradContext* ctx, const Tensor& g, const OptionalTensor& x, const OptionalTensor& y,
+                               const Saved& saved) {
+    saved.save(ctx);
+    ctx->save_for_backward({g, x.value_or(Tensor()), y.value_or(Tensor())});
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    const auto [dx, dy] = saved.gradients(x.value_or(Tensor()), y.value_or(Tensor()), g);
+    return x && y ? variable_list{dx, dy} : variable_list{x ? dy : dx};
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const Saved saved = Saved::load(ctx);
+    const variable_list tensors = ctx->get_saved_variables();
+    const Tensor& x = tensors[1];
+    const Tensor& y = tensors[2];
+    const bool wants_x = x.defined() && ctx->needs_input_grad(1);
+    const bool wants_y = y.defined() && ctx->needs_input_grad(x.defined() ? 2 : 1);
+    const auto [for_x, for_y] = saved.gradients(only_if(wants_y, grads.front()), only_if(wants_x, grads.back()), tensors[0]);
+    Tensor for_g;
+    if (ctx->needs_input_grad(0)) {
+      if (y.defined()) for_g = matmul(grads.front(), y, saved.tx, saved.ty);
+      if (x.defined()) {
+        const Tensor term = matmul(x, grads.back(), saved.tx, saved.ty);
+        for_g = for_g.defined() ? for_g.add(term) : term;
+      }
+      if (to_complex(saved.alpha) != 1.0) for_g = for_g.mul(saved.alpha.conj());
+    }
+    return {for_g, for_x, for_y, Tensor()};
+  }
+};
+
+Pair BothGradients::record(const OptionalTensor& x, const OptionalTensor& y, const Tensor& g, Sizes x_sizes, Sizes dx_strides,
+                        Sizes y_sizes, Sizes dy_strides, bool tx, bool ty, const at::Scalar& alpha) {
+  if (!x && !y) return {};
+  const variable_list results = BothGradientsFunction::apply(
+      g, x, y, Saved{{x_sizes.vec(), dx_strides.vec()}, {y_sizes.vec(), dy_strides.vec()}, tx, ty, alpha});
+  return {only_if(y.has_value(), results.front()), only_if(x.has_value(), results.back())};
+}
+
+// May be `g` itself.
+Tensor addend_gradient(const Tensor& g, const Blueprint& addend, const at::Scalar& beta) {
+  if (to_complex(beta) == 0.0) return g.new_empty_strided_symint(addend.sizes, addend.strides).zero_();
+  const int64_t leading = g.dim() - static_cast<int64_t>(addend.sizes.size());
+  at::DimVector dims;
+  for (int64_t d = 0; d < g.dim(); ++d) {
+    if (d < leading || (is_one(addend.sizes[d - leading]) && !is_one(g.sym_size(d)))) dims.push_back(d);
+  }
+  Tensor sum = dims.empty() ? g : g.sum(dims, /*keepdim=*/false, g.scalar_type()).reshape_symint(addend.sizes);
+  if (to_complex(beta) != 1.0) sum = sum.mul(beta.conj());
+  return with_strides(sum, addend.strides);
+}
+
+struct ProductFunction : torch::autograd::Function<ProductFunction> {
+  static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
+                        const Form& form, c10::function_ref<Tensor()> compute) {
+    Tensor out = compute();
+    Saved::of(form, x, y).save(ctx);
+    ctx->save_for_backward({only_if(y.requires_grad(), x), only_if(x.requires_grad(), y)});
+    if (addend && addend->requires_grad()) {
+      blueprint_of(*addend).save(ctx, "addend");
+      ctx->saved_data["beta"] = form.beta;
+    }
+    return out;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const variable_list tensors = ctx->get_saved_variables();
+    const auto [dx, dy] = Saved::load(ctx).gradients(only_if(ctx->needs_input_grad(1), tensors[0]),
+                                                     only_if(ctx->needs_input_grad(0), tensors[1]), grads[0]);
+    Tensor for_addend;
+    if (ctx->saved_data.count("beta") != 0 && ctx->needs_input_grad(2)) {
+      for_addend = addend_gradient(grads[0], Blueprint::load(ctx, "addend"), ctx->saved_data["beta"].toScalar());
+    }
+    return {dx, dy, for_addend, Tensor(), Tensor()};
+  }
+};
+
+}  // namespace
+
+Tensor record_product(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
+                      c10::function_ref<Tensor()> forward) {
+  return ProductFunction::apply(x, y, addend, form, forward);
+}
+
+std::array<Tensor, 3> product_gradients(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
+                                        const Tensor& out_grad, std::array<bool, 3> mask) {
+  const SizeVector sizes = product_sizes(form, x, y, addend);
+  check_alike(form.op, "out_grad", out_grad, "x", x);
+  TORCH_CHECK(same_sizes(out_grad.sym_sizes(), sizes), "torchops.", form.op, ": out_grad ", out_grad.sym_sizes(),
+              " must have the shape of the result, ", Sizes(sizes));
+  const auto [dx, dy] = Saved::of(form, x, y).gradients(only_if(mask[1], x), only_if(mask[0], y), out_grad);
+  Tensor for_addend;
+  if (addend && mask[2]) for_addend = addend_gradient(out_grad, blueprint_of(*addend), form.beta);
+  return {dx, dy, for_addend.is_same(out_grad) ? for_addend.clone() : for_addend};
+}
+
+TORCH_LIBRARY_FRAGMENT(torchops, library) {
+  define<BothGradients>(library,
+                     "(Tensor? x, Tensor? y, Tensor out_grad, SymInt[] x_sizes, SymInt[] dx_strides, SymInt[] y_sizes, "
+                     "SymInt[] dy_strides, bool transpose_x, bool transpose_y, Scalar alpha) -> (Tensor, Tensor)");
+  accept_lazy_views<BothGradients>(library);
+}
+
+}  // namespace torchops

@@ -1,0 +1,161 @@
+#include "ops/products/contract.h"
+
+#include <ATen/ScalarOps.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mul.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <unordered_map>
+
+#include "ops/support/planning.h"
+
+namespace torchops {
+namespace {
+
+using namespace strided;
+using namespace strided::gemm;
+
+// Adds one operand's view of an axis. An operand that lacks the axis, or has it at size 1, stays where it is.
+void attach(Axis<3>& axis, int operand, const at::Tensor& t, int64_t dim) {
+  if (dim < 0 || t.size(dim) == 1) return;
+  axis.size = t.size(dim);
+  axis.stride[operand] = t.stride(dim);
+}
+
+bool is_row_bias(const Scaling& scaling, const Matrices& c) {
+  const at::Tensor& bias = scaling.addend;
+  return scaling.beta == 1.0 && bias.dim() >= 1 && c.column_dim == c.tensor.dim() - 1 && bias.size(-1) == bias.numel() &&
+         bias.numel() == c.tensor.size(-1) && bias.stride(-1) == 1 && !bias.is_neg() && alignment(bias) == kVectorBytes;
+}
+
+Product describe_product(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling) {
+  Product p;
+  p.dtype = *engine_type(c.tensor.scalar_type());
+  p.m = p.n = p.k = {Axis<3>{}};
+  attach(p.m[0], A, a.tensor, a.row_dim);
+  attach(p.m[0], C, c.tensor, c.row_dim);
+  attach(p.n[0], B, b.tensor, b.column_dim);
+  attach(p.n[0], C, c.tensor, c.column_dim);
+  attach(p.k[0], A, a.tensor, a.column_dim);
+  attach(p.k[0], B, b.tensor, b.row_dim);
+  const Matrices* operands[] = {&a, &b, &c};
+  for (int64_t back = 1; back <= std::max({a.batch_rank(), b.batch_rank(), c.batch_rank()}); ++back) {
+    Axis<3> axis;
+    for (int i : {A, B, C}) attach(axis, i, operands[i]->tensor, operands[i]->batch_rank() - back);
+    if (axis.size != 1) p.add_outer(axis);
+  }
+  for (int i : {A, B, C}) p.alignment[i] = alignment(operands[i]->tensor);
+  for (int i : {A, B}) p.conj[i] = is_complex(p.dtype) && operands[i]->conj != operands[i]->tensor.is_conj();
+  if (scaling.beta != 0.0) {
+    const bool row = p.n.size() == 1 && !scaling.addend.is_same(c.tensor) && is_row_bias(scaling, c);
+    p.addend = row ? Addend::row : Addend::result;
+  }
+  return p;
+}
+
+// The search takes longer than a small product, and training repeats the same few.
+const Plan& cached_plan(const Product& p, const Target& target, const Sharing& sharing) {
+  constexpr size_t kCapacity = 4096;
+  thread_local std::unordered_map<std::string, Plan> plans;
+  thread_local std::string key;
+  const auto append = [](const auto& values) {
+    key.push_back(static_cast<char>(values.size()));
+    key.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(values[0]));
+  };
+  key.clear();
+  append(std::array{int(p.dtype), p.alignment[A], p.alignment[B], p.alignment[C], int(p.conj[A]), int(p.conj[B]),
+                    int(p.addend), int(target.cuda), target.processors, target.capability, int(target.routes),
+                    int(target.tf32), sharing.operand, int(sharing.first)});
+  for (const Axes<3>* group : {&p.batch, &p.m, &p.n, &p.k}) append(*group);
+  if (sharing.done) {
+    append(sharing.done->axes);
+    for (const auto& margin : sharing.done->margins) append(margin.axes);
+  }
+
+  if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  if (plans.size() >= kCapacity) plans.clear();
+  return plans.emplace(key, plan(p, target, sharing)).first->second;
+}
+
+const ProductBackend& backend_for([[maybe_unused]] const at::Tensor& t) {
+#ifdef TORCHOPS_CUDA
+  if (t.is_cuda()) return cuda_products();
+#endif
+  return cpu_products();
+}
+
+void copy(const Packing& packing, int from, const at::Tensor& source, const at::Tensor& destination, bool conj = false) {
+  if (!conj && backend_for(source).copy_lines(packing.axes, from, source, destination)) return;
+  const at::Tensor values = raw_view(source, packing.axes, from);
+  values._set_conj(conj);
+  raw_view(destination, packing.axes, 1 - from).copy_(values);
+}
+
+void execute(const Plan& plan, const Product& product, const ProductBackend::Tensors& operands, const Scaling& scaling,
+             SharedOperand* shared) {
+  const at::Tensor& result = operands[C];
+  const c10::DeviceGuard guard(result.device());
+  const ProductBackend& backend = backend_for(result);
+  const auto alpha = operands[A].is_neg() != operands[B].is_neg() ? -scaling.alpha : scaling.alpha;
+
+  ProductBackend::Tensors core = operands;
+  for (int i : {A, B}) {
+    if (!plan.packed[i]) continue;
+    const bool is_shared = shared != nullptr && shared->sharing.operand == i;
+    if (is_shared && shared->sharing.done == plan.packed[i]) {
+      core[i] = shared->packed;
+      continue;
+    }
+    core[i] = at::empty({plan.packed[i]->elements}, result.options());
+    copy(*plan.packed[i], 0, operands[i], core[i], product.conj[i]);
+    for (const auto& margin : plan.packed[i]->margins) raw_view(core[i], margin.axes, 0, margin.offset).zero_();
+    if (is_shared) shared->packed = core[i];
+  }
+  if (plan.transposed) std::swap(core[A], core[B]);
+  const auto& unpacking = plan.packed[C];
+  if (unpacking) {
+    const auto type = plan.partials != 0 && is_half(product.dtype) ? at::kFloat : result.scalar_type();
+    core[C] = at::empty({std::max<int64_t>(plan.partials, 1) * unpacking->elements}, result.options().dtype(type));
+  }
+
+  if (plan.core.addend != Addend::row || !backend.multiply_with_bias(plan, core, alpha, scaling.addend)) {
+    const bool adds = scaling.beta != 0.0;
+    if (adds && !scaling.addend.is_same(result)) result.copy_(scaling.addend);
+    if (plan.partials != 0) {
+      backend.multiply(plan, core, 1, 0);
+      return backend.add_partials(plan, core[C], result, alpha, scaling.beta);
+    }
+    if (adds && unpacking) copy(*unpacking, 0, result, core[C]);
+    backend.multiply(plan, core, alpha, scaling.beta);
+  }
+  if (unpacking) copy(*unpacking, 1, core[C], result);
+}
+
+}  // namespace
+
+void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling, SharedOperand* shared) {
+  at::Tensor result = c.tensor;
+  if (!needs_plan(result)) return;
+  const Target target = target_for(result);
+  const Product product = describe_product(a, b, c, scaling);
+  if (count(product.k) == 0 || scaling.alpha == 0.0) {
+    if (result.is_meta()) return report(c.name, {"fill", "there is nothing to sum"});
+    if (scaling.beta == 0.0) {
+      result.zero_();
+    } else {
+      at::mul_out(result, scaling.addend.expand(result.sizes()), at::native::wrapped_scalar_tensor(to_scalar(scaling.beta)));
+    }
+    return;
+  }
+
+  const Sharing sharing = shared != nullptr ? shared->sharing : Sharing{};
+  const Plan& chosen = cached_plan(product, target, sharing);
+  if (result.is_meta()) {
+    report(c.name, summarize(chosen, {a.name, b.name, c.name}, sharing));
+  } else {
+    execute(chosen, product, {a.tensor, b.tensor, result}, scaling, shared);
+  }
+  if (shared != nullptr) shared->sharing = {-1, chosen.packed[sharing.operand], false};
+}
+
+}  // namespace torchops

@@ -1,0 +1,73 @@
+// Runs one strided product on tensors: describes it, plans it, and executes the plan.
+#pragma once
+
+#include "ops/support/tensors.h"
+#include "strided/gemm/operands.h"
+#include "strided/gemm/plan.h"
+
+namespace torchops {
+
+// A tensor seen as [batch..., rows, columns]. A vector lacks one of the last two.
+struct Matrices {
+  static constexpr int64_t kAbsent = -1;
+
+  const at::Tensor& tensor;
+  const char* name;
+  int64_t row_dim, column_dim;
+  bool conj = false;
+
+  static Matrices of(const at::Tensor& t, const char* name) { return {t, name, t.dim() - 2, t.dim() - 1}; }
+  Matrices transposed(bool yes = true) const { return yes ? Matrices{tensor, name, column_dim, row_dim, conj} : *this; }
+  Matrices adjoint() const { return {tensor, name, column_dim, row_dim, !conj}; }
+  int64_t batch_rank() const { return tensor.dim() - (row_dim == kAbsent ? 0 : 1) - (column_dim == kAbsent ? 0 : 1); }
+};
+
+struct Scaling {
+  std::complex<double> alpha = 1;
+  std::complex<double> beta = 0;
+  at::Tensor addend;  // broadcastable to the result, or the result itself; not read if beta is 0
+};
+
+// One packed copy of an operand that two consecutive products read.
+struct SharedOperand {
+  strided::gemm::Sharing sharing;
+  at::Tensor packed;
+};
+
+// c = alpha * a b + beta * addend, summed over the batch axes that c broadcasts along.
+void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling,
+              SharedOperand* shared = nullptr);
+
+// The part of executing a plan that differs by device. The tensors are those of the plan's core.
+struct ProductBackend {
+  using Plan = strided::gemm::Plan;
+  using Tensors = std::array<at::Tensor, 3>;
+  using Scalar = std::complex<double>;
+
+  virtual ~ProductBackend() = default;
+  virtual void multiply(const Plan& plan, const Tensors& tensors, Scalar alpha, Scalar beta) const = 0;
+  virtual void add_partials(const Plan& plan, const at::Tensor& partials, const at::Tensor& result, Scalar alpha,
+                            Scalar beta) const = 0;
+
+  // These two return false, having done nothing, where the device has no better way than the general one.
+  virtual bool multiply_with_bias(const Plan& /*plan*/, const Tensors& /*tensors*/, Scalar /*alpha*/,
+                                  const at::Tensor& /*bias*/) const {
+    return false;
+  }
+  virtual bool copy_lines(const strided::Axes<2>& /*axes*/, int /*from*/, const at::Tensor& /*source*/,
+                          const at::Tensor& /*destination*/) const {
+    return false;
+  }
+};
+
+const ProductBackend& cpu_products();
+const ProductBackend& cuda_products();
+
+inline std::complex<double> to_complex(const at::Scalar& value) { return std::complex<double>(value.toComplexDouble()); }
+
+// A real Scalar if the value is real, since ATen refuses a complex one for real tensors.
+inline at::Scalar to_scalar(std::complex<double> value) {
+  return value.imag() == 0 ? at::Scalar(value.real()) : at::Scalar(c10::complex<double>(value));
+}
+
+}  // namespace torchops

@@ -1,0 +1,50 @@
+// matmul, bmm, addmm and linear are one function: alpha * op(x) op(y) + beta * addend.
+#pragma once
+
+#include "ops/products/contract.h"
+#include "ops/support/operator.h"
+
+namespace torchops {
+
+// What sets one of those operators apart, besides its tensors.
+struct Form {
+  const char* op;
+  bool transpose_x = false, transpose_y = false;
+  at::Scalar beta = 1, alpha = 1;
+  const char* y_name = "y";
+  const char* addend_name = "input";
+};
+
+// Checks the operands and returns the result's sizes.
+SizeVector product_sizes(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend);
+
+Tensor product_kernel(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend = {});
+
+// `forward` is the operator's own call below autograd, so that a trace shows the operator that was used.
+Tensor record_product(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
+                      c10::function_ref<Tensor()> forward);
+
+// The gradients of x, y and the addend that `mask` asks for, after checking every argument.
+std::array<Tensor, 3> product_gradients(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
+                                        const Tensor& out_grad, std::array<bool, 3> mask);
+
+// torchops::matmul, through the dispatcher.
+Tensor matmul(const Tensor& x, const Tensor& y, bool transpose_x = false, bool transpose_y = false);
+
+// A flag on a vector is ignored.
+inline Tensor transposed_if(bool yes, const Tensor& t) { return yes && t.dim() > 1 ? t.mT() : t; }
+
+// The operands and the result as matrices. A vector is a row on the left and a column on the right.
+inline Matrices left_of(const Tensor& x, const char* name, bool transpose) {
+  return Matrices::of(x, name).transposed(transpose && x.dim() > 1);
+}
+inline Matrices right_of(const Tensor& y, const char* name, bool transpose) {
+  return Matrices::of(y, name).transposed(transpose || y.dim() == 1);
+}
+inline Matrices result_of(const Tensor& out, const char* name, size_t x_rank, size_t y_rank) {
+  const int64_t column = y_rank > 1 ? out.dim() - 1 : Matrices::kAbsent;
+  const int64_t row = x_rank > 1 ? out.dim() - (y_rank > 1 ? 2 : 1) : Matrices::kAbsent;
+  return {out, name, row, column};
+}
+
+}  // namespace torchops

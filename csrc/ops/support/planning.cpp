@@ -1,0 +1,105 @@
+#include "ops/support/planning.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <torch/library.h>
+
+#ifdef TORCHOPS_CUDA
+#include <ATen/cuda/CUDAContextLight.h>
+#endif
+
+namespace torchops {
+namespace {
+
+using strided::Routes;
+
+struct Setting {
+  const char* name;
+  Routes routes;
+  bool always_cuda;
+};
+
+// The last runs the GPU's BLAS plans on CPU tensors, which tests that planner where there is no GPU.
+constexpr Setting kSettings[] = {{"auto", Routes::all, false},
+                                 {"vendor", Routes::vendor, false},
+                                 {"kernels", Routes::kernels, false},
+                                 {"reference", Routes::reference, false},
+                                 {"cuda_plans", Routes::vendor, true}};
+
+// One for the process, because backward runs on threads of its own.
+std::atomic<const Setting*> setting{kSettings};
+
+std::string set_routes(const std::string& name) {
+  for (const Setting& candidate : kSettings) {
+    if (name == candidate.name) return setting.exchange(&candidate)->name;
+  }
+  TORCH_CHECK_VALUE(false, "torchops: routes must be auto, vendor, kernels, reference or cuda_plans, but got '", name, "'");
+}
+
+using Steps = std::tuple<std::vector<std::string>, std::vector<std::string>, std::vector<std::string>,
+                         std::vector<int64_t>, std::vector<int64_t>>;
+
+struct Listener {
+  strided::Target target;
+  Steps steps;
+};
+thread_local std::optional<Listener> listener;
+
+strided::Target describe_device(at::Device device) {
+  strided::Target target;
+  if (device.is_cpu()) {
+    target.cuda = false;
+    target.processors = at::get_num_threads();
+  } else if (device.is_cuda()) {
+#ifdef TORCHOPS_CUDA
+    const cudaDeviceProp* properties = at::cuda::getDeviceProperties(device.index());
+    target.processors = properties->multiProcessorCount;
+    target.capability = 10 * properties->major + properties->minor;
+#else
+    TORCH_CHECK(false,
+                "torchops was built without CUDA, because torch had no CUDA support or nvcc was not found. Install both, "
+                "then run: pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir <torchops source>");
+#endif
+  }
+  return target;
+}
+
+void listen(at::Device device) { listener = Listener{describe_device(device), {}}; }
+
+Steps stop_listening() {
+  Steps steps = listener ? std::move(listener->steps) : Steps{};
+  listener.reset();
+  return steps;
+}
+
+}  // namespace
+
+bool explaining() { return listener.has_value(); }
+
+strided::Target target_for(const at::Tensor& t) {
+  const Setting& current = *setting.load();
+  strided::Target target = t.is_meta() && listener ? listener->target : describe_device(t.device());
+  if (current.always_cuda && !target.cuda) target = {};
+  target.routes = current.routes;
+  target.tf32 = target.cuda &&
+                at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
+  return target;
+}
+
+void report(const char* result, strided::Summary summary) {
+  if (!listener) return;
+  auto& [results, routes, details, copied, scratch] = listener->steps;
+  results.emplace_back(result);
+  routes.push_back(std::move(summary.route));
+  details.push_back(std::move(summary.detail));
+  copied.push_back(summary.copied_bytes);
+  scratch.push_back(summary.scratch_bytes);
+}
+
+TORCH_LIBRARY(torchops, library) {
+  library.def("_set_routes(str name) -> str", set_routes);
+  library.def("_listen(Device device) -> ()", listen);
+  library.def("_stop_listening() -> (str[], str[], str[], int[], int[])", stop_listening);
+}
+
+}  // namespace torchops

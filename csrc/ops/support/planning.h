@@ -1,0 +1,21 @@
+// What the planners are told, and how `explain` listens to them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "strided/target.h"
+
+namespace torchops {
+
+// Whether `explain` is running operators on meta tensors in this thread, to hear their plans.
+bool explaining();
+
+// Whether a kernel has more to do for this result than allocate it.
+inline bool needs_plan(const at::Tensor& result) { return (!result.is_meta() || explaining()) && result.numel() != 0; }
+
+// Raises for a CUDA tensor in a CPU-only build.
+strided::Target target_for(const at::Tensor& t);
+
+void report(const char* result, strided::Summary summary);
+
+}  // namespace torchops

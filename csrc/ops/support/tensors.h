@@ -1,0 +1,50 @@
+// Between torch's tensors and the engine's layouts.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "strided/layout.h"
+#include "strided/target.h"
+
+namespace torchops {
+
+using Sizes = c10::SymIntArrayRef;
+using SizeVector = std::vector<c10::SymInt>;
+
+// fp16, bf16, fp32, fp64, complex64 or complex128.
+bool is_blas_type(at::ScalarType type);
+
+std::optional<strided::Dtype> engine_type(at::ScalarType type);
+
+// Of the first element, in bytes. A meta tensor is taken to start an allocation.
+int alignment(const at::Tensor& t);
+
+// The strides of a dense tensor whose axes are stored in the same order as t's. They are t's own if it is dense.
+SizeVector dense_strides(const at::Tensor& t);
+
+// `value`, copied only if it does not have these strides.
+at::Tensor with_strides(const at::Tensor& value, Sizes strides);
+
+// Whether a size is known to be 1, adding no guard on a size that depends on data.
+bool is_one(const c10::SymInt& size);
+bool same_sizes(Sizes a, Sizes b);
+std::optional<SizeVector> broadcast_sizes(Sizes a, Sizes b);
+
+// Requires one dtype and one device.
+void check_alike(const char* op, const char* name, const at::Tensor& t, const char* other_name, const at::Tensor& other);
+
+// t's stored values, under other strides: any conjugate or negative flag is dropped.
+at::Tensor raw_view(const at::Tensor& t, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset = 0);
+
+template <int N>
+at::Tensor raw_view(const at::Tensor& t, const strided::Axes<N>& axes, int operand, int64_t offset = 0) {
+  at::DimVector sizes;
+  at::DimVector strides;
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+    sizes.push_back(axis->size);
+    strides.push_back(axis->stride[operand]);
+  }
+  return raw_view(t, sizes, strides, offset);
+}
+
+}  // namespace torchops

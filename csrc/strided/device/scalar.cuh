@@ -1,0 +1,142 @@
+// Element types on the device: what each accumulates in, and how a Dtype selects one.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <complex>
+#include <type_traits>
+
+#include "strided/launch.h"
+#include "strided/layout.h"
+#include "strided/target.h"
+
+#define STRIDED_INLINE __device__ __forceinline__
+
+namespace strided {
+
+// Multiplies as BLAS does, without the standard's recovery of infinities from NaN.
+template <class R>
+struct alignas(2 * sizeof(R)) Complex {
+  R re, im;
+
+  friend STRIDED_INLINE Complex operator+(Complex a, Complex b) { return {a.re + b.re, a.im + b.im}; }
+  friend STRIDED_INLINE Complex operator-(Complex a, Complex b) { return {a.re - b.re, a.im - b.im}; }
+  friend STRIDED_INLINE Complex operator-(Complex a) { return {-a.re, -a.im}; }
+  friend STRIDED_INLINE Complex operator*(Complex a, Complex b) {
+    return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+  }
+  STRIDED_INLINE void operator+=(Complex b) { *this = *this + b; }
+  STRIDED_INLINE void operator-=(Complex b) { *this = *this - b; }
+};
+
+template <class T>
+constexpr bool kIsComplex = std::is_same_v<T, Complex<float>> || std::is_same_v<T, Complex<double>>;
+template <class T>
+constexpr bool kIsHalf = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
+
+template <class T>
+using Wide = std::conditional_t<kIsHalf<T>, float, T>;
+
+template <class T>
+STRIDED_INLINE Wide<T> widen(T value) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half2float(value);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return __bfloat162float(value);
+  } else {
+    return value;
+  }
+}
+
+template <class T>
+STRIDED_INLINE T narrow(Wide<T> value) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __float2half_rn(value);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return __float2bfloat16_rn(value);
+  } else {
+    return value;
+  }
+}
+
+template <class T>
+STRIDED_INLINE T conj_if(bool conj, T value) {
+  if constexpr (kIsComplex<T>) value.im = conj ? -value.im : value.im;
+  return value;
+}
+
+template <class W>
+W from_host(std::complex<double> value) {
+  if constexpr (kIsComplex<W>) {
+    return {static_cast<decltype(W::re)>(value.real()), static_cast<decltype(W::re)>(value.imag())};
+  } else {
+    return static_cast<W>(value.real());
+  }
+}
+
+// The value that another lane holds. `exchange` moves one 32-bit word between lanes.
+template <class T, class Exchange>
+STRIDED_INLINE T shuffle_words(T value, Exchange exchange) {
+  uint32_t words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t& word : words) word = exchange(word);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+constexpr unsigned kWholeWarp = 0xffffffff;
+
+template <class T>
+STRIDED_INLINE T shuffle_xor(T value, int distance) {
+  return shuffle_words(value, [=](uint32_t word) { return __shfl_xor_sync(kWholeWarp, word, distance); });
+}
+
+template <class T>
+STRIDED_INLINE T shuffle(T value, int lane, int lanes = 32) {
+  return shuffle_words(value, [=](uint32_t word) { return __shfl_sync(kWholeWarp, word, lane, lanes); });
+}
+
+// The sum over each aligned group of `lanes` lanes, in a fixed order. The whole warp must call it.
+template <class T>
+STRIDED_INLINE T sum_lanes(T value, int lanes) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) value += shuffle_xor(value, distance);
+  return value;
+}
+
+template <class T, int N>
+struct alignas(sizeof(T) * N) Vector {
+  T at[N];
+};
+
+// Elements in the widest access.
+template <class T>
+constexpr int kPerVector = kVectorBytes / sizeof(T);
+
+// Calls `f` with a value of the real floating type that `dtype` names.
+template <class F>
+void dispatch_real(Dtype dtype, F f) {
+  switch (dtype) {
+    case Dtype::f16:
+      return f(__half{});
+    case Dtype::bf16:
+      return f(__nv_bfloat16{});
+    case Dtype::f32:
+      return f(float{});
+    case Dtype::f64:
+      return f(double{});
+    default:
+      throw std::logic_error("torchops: this kernel does not take the dtype");
+  }
+}
+
+// The same, with the complex types.
+template <class F>
+void dispatch_floating(Dtype dtype, F f) {
+  if (dtype == Dtype::c64) return f(Complex<float>{});
+  if (dtype == Dtype::c128) return f(Complex<double>{});
+  dispatch_real(dtype, f);
+}
+
+}  // namespace strided

@@ -1,0 +1,158 @@
+// Moves batches of small matrices between global and shared memory, a whole block at a time, so that global
+// accesses are coalesced however the threads then share the arithmetic.
+#pragma once
+
+#include "strided/device/index.cuh"
+
+namespace strided {
+
+// One operand's matrices. In shared memory they keep the order that they have in global memory, in the
+// accumulator type, with lines padded to an odd length so that going across lines meets no bank conflict.
+struct Staged {
+  Indexer<1> batch;
+  int64_t inner_stride, outer_stride;
+  Divisor32 inner, outer;
+  int padding;
+  bool row_major;
+  bool dense;  // consecutive matrices are one gapless span
+  bool conj;
+  int row_step, column_step, item_step;  // in shared memory
+
+  Staged() = default;
+  Staged(const Axes<1>& items, Axis<1> rows, Axis<1> columns, bool conjugate = false) : batch(items), conj(conjugate) {
+    row_major = columns.size == 1 || (rows.size > 1 && columns.stride[0] <= rows.stride[0]);
+    const Axis<1>& in = row_major ? columns : rows;
+    const Axis<1>& out = row_major ? rows : columns;
+    inner_stride = in.stride[0];
+    outer_stride = out.stride[0];
+    inner = Divisor32(in.size);
+    outer = Divisor32(out.size);
+    padding = in.size % 2 == 0 ? 1 : 0;
+    dense = (in.size == 1 || inner_stride == 1) && (out.size == 1 || outer_stride == in.size) &&
+            (items.empty() || (items.size() == 1 && items[0].stride[0] == in.size * out.size));
+    const int pitch = static_cast<int>(in.size) + padding;
+    row_step = row_major ? pitch : 1;
+    column_step = row_major ? 1 : pitch;
+    item_step = pitch * static_cast<int>(out.size);
+  }
+
+  // For blocks that each take one piece of one matrix: only the piece has to be gapless.
+  static Staged piece(const Axes<1>& items, Axis<1> rows, Axis<1> columns, bool conjugate = false) {
+    Staged staged({}, rows, columns, conjugate);
+    staged.batch = Indexer<1>(items);
+    return staged;
+  }
+
+  STRIDED_INLINE int slot(int element) const { return element + padding * static_cast<int>(inner.quotient(element)); }
+};
+
+// The matrices of one block. Only a block with a single matrix may have fewer rows or columns than Staged says.
+struct Portion {
+  int64_t first_item;
+  int items, rows, columns;
+};
+
+namespace staging {
+
+constexpr int kInFlight = 4;
+
+// The elements of a portion in storage order, as a span if they are one.
+struct Walk {
+  int inner, outer, elements;
+  bool span;
+
+  STRIDED_INLINE Walk(const Staged& s, const Portion& p)
+      : inner(s.row_major ? p.columns : p.rows), outer(s.row_major ? p.rows : p.columns) {
+    const bool single_line = p.items * outer == 1;
+    span = s.dense && (single_line || inner == static_cast<int>(s.inner.value));
+    elements = single_line ? inner : p.items * outer * static_cast<int>(s.inner.value);
+  }
+
+  // The global offset of an element, or -1 if it lies outside the portion.
+  STRIDED_INLINE int64_t offset(const Staged& s, const Portion& p, int element) const {
+    if (element >= elements) return -1;
+    const int i = s.inner.split(element);
+    const int o = s.outer.split(element);
+    return i < inner ? s.batch(p.first_item + element)[0] + o * s.outer_stride + i * s.inner_stride : -1;
+  }
+};
+
+// How many elements precede the first 16-byte boundary of a span.
+template <class T>
+STRIDED_INLINE int head_of(const T* start, int elements) {
+  return min(elements, static_cast<int>((0 - reinterpret_cast<uintptr_t>(start)) % kVectorBytes / sizeof(T)));
+}
+
+}  // namespace staging
+
+template <class T>
+STRIDED_INLINE void stage_in(Wide<T>* shared, const T* global, const Staged& s, const Portion& p) {
+  using namespace staging;
+  constexpr int V = kPerVector<T>;
+  const Walk walk(s, p);
+  const int thread = threadIdx.x, threads = blockDim.x;
+  const auto put = [&](int element, T value) { shared[s.slot(element)] = conj_if(s.conj, widen(value)); };
+  if (!walk.span) {
+    for (int base = thread; base < walk.elements; base += 2 * kInFlight * threads) {
+      T values[2 * kInFlight];
+#pragma unroll
+      for (int u = 0; u < 2 * kInFlight; ++u) {
+        const int64_t offset = walk.offset(s, p, base + u * threads);
+        values[u] = offset >= 0 ? global[offset] : T{};
+      }
+#pragma unroll
+      for (int u = 0; u < 2 * kInFlight; ++u) {
+        if (base + u * threads < walk.elements) put(base + u * threads, values[u]);
+      }
+    }
+    return;
+  }
+  const T* start = global + s.batch(p.first_item)[0];
+  const int head = head_of(start, walk.elements);
+  const int vectors = (walk.elements - head) / V;
+  const auto* body = reinterpret_cast<const Vector<T, V>*>(start + head);
+  for (int base = thread; base < vectors; base += kInFlight * threads) {
+    Vector<T, V> values[kInFlight];
+#pragma unroll
+    for (int u = 0; u < kInFlight; ++u) {
+      if (base + u * threads < vectors) values[u] = body[base + u * threads];
+    }
+#pragma unroll
+    for (int u = 0; u < kInFlight; ++u) {
+      if (base + u * threads >= vectors) break;
+#pragma unroll
+      for (int v = 0; v < V; ++v) put(head + (base + u * threads) * V + v, values[u].at[v]);
+    }
+  }
+  const int edge = thread < head ? thread : thread + vectors * V;
+  if (edge < walk.elements) put(edge, start[edge]);
+}
+
+template <class T>
+STRIDED_INLINE void stage_out(T* global, const Wide<T>* shared, const Staged& s, const Portion& p) {
+  using namespace staging;
+  constexpr int V = kPerVector<T>;
+  const Walk walk(s, p);
+  const int thread = threadIdx.x, threads = blockDim.x;
+  const auto get = [&](int element) { return narrow<T>(shared[s.slot(element)]); };
+  if (!walk.span) {
+    for (int element = thread; element < walk.elements; element += threads) {
+      const int64_t offset = walk.offset(s, p, element);
+      if (offset >= 0) global[offset] = get(element);
+    }
+    return;
+  }
+  T* start = global + s.batch(p.first_item)[0];
+  const int head = head_of(start, walk.elements);
+  const int vectors = (walk.elements - head) / V;
+  for (int i = thread; i < vectors; i += threads) {
+    Vector<T, V> value;
+#pragma unroll
+    for (int v = 0; v < V; ++v) value.at[v] = get(head + i * V + v);
+    reinterpret_cast<Vector<T, V>*>(start + head)[i] = value;
+  }
+  const int edge = thread < head ? thread : thread + vectors * V;
+  if (edge < walk.elements) start[edge] = get(edge);
+}
+
+}  // namespace strided

@@ -1,0 +1,44 @@
+// The CUDA side of each route. All of these only enqueue work on the stream.
+#pragma once
+
+#include <cublasLt.h>
+#include <cublas_v2.h>
+
+#include "strided/gemm/operands.h"
+#include "strided/gemm/plan.h"
+#include "strided/launch.h"
+
+namespace strided::gemm {
+
+void run_reference(const Plan& plan, const Operands& operands, cudaStream_t stream);
+void run_tiny(const Plan& plan, const Operands& operands, cudaStream_t stream);
+void run_dots(const Plan& plan, const Operands& operands, cudaStream_t stream);
+
+// `handle` is already bound to the stream. `pointers` is scratch of pointer_bytes(plan).
+void run_blas(const Plan& plan, const Operands& operands, cublasHandle_t handle, void** pointers, cudaStream_t stream);
+
+struct LtContext {
+  cublasLtHandle_t handle;
+  void* workspace;
+  size_t workspace_bytes;
+  int device;
+  bool tf32;
+};
+
+// C = alpha * A B + bias. Returns false, having launched nothing, if cuBLASLt has no kernel for the plan.
+bool run_blas_with_bias(const Plan& plan, const Operands& operands, const void* bias, const LtContext& context,
+                        cudaStream_t stream);
+
+// Writes the addresses of every A, then every B, then every C of a batch.
+void fill_pointers(const Axes<3>& batch, const std::array<const void*, 3>& bases, const std::array<int64_t, 3>& widths,
+                   void** pointers, cudaStream_t stream);
+
+// C = alpha * (the plan's partial sums, which are at A) + beta * C.
+void add_partials(const Plan& plan, const Operands& operands, cudaStream_t stream);
+
+// Copies from stride `from` of each axis to the other stride, if the innermost axis is a contiguous line on both
+// sides. The lines may start at any element.
+bool can_copy_lines(const Axes<2>& axes, Dtype dtype);
+void copy_lines(const Axes<2>& axes, int from, Dtype dtype, const void* source, void* destination, cudaStream_t stream);
+
+}  // namespace strided::gemm

@@ -1,0 +1,83 @@
+// Chooses how to compute a Product. Planning is a pure function and needs no GPU.
+#pragma once
+
+#include <optional>
+
+#include "strided/gemm/product.h"
+
+namespace strided::gemm {
+
+enum class Route : uint8_t {
+  blas,       // cuBLAS, or ATen's BLAS on the CPU
+  tiny,       // many small matrices, or many rows times a small matrix, staged in shared memory
+  dots,       // a small result and a long sum, accumulated in registers
+  reference,  // one thread per element of the result
+};
+
+// An operand moved between its own layout (stride 0 of each axis) and scratch (stride 1).
+struct Packing {
+  // Rows or columns of scratch that the product reads but the operand does not have. They are zeroed.
+  struct Margin {
+    Axes<1> axes;
+    int64_t offset;
+    bool operator==(const Margin& other) const { return axes == other.axes && offset == other.offset; }
+  };
+
+  Axes<2> axes;
+  int64_t elements = 0;  // of scratch, padding included
+  std::vector<Margin> margins;
+
+  bool operator==(const Packing& other) const { return axes == other.axes && margins == other.margins; }
+};
+
+struct Plan {
+  Route route = Route::reference;
+
+  // By the caller's operand. A and B are packed before the product, and C is unpacked after it.
+  std::array<std::optional<Packing>, 3> packed;
+
+  // If not 0, C's scratch is this many partial sums in the accumulator type, which unpacking adds in order.
+  int64_t partials = 0;
+
+  // What the route computes, over the scratch of packed operands.
+  Product core;
+  bool transposed = false;  // the core's A is the caller's B
+
+  // blas: the core is repeated along `calls`, and each of those along `steps`, adding to the same result.
+  Axes<3> calls, steps;
+
+  // tiny: a block takes `items` matrices, or `rows` rows of one; a thread takes a square of side `tile`.
+  // dots: `lanes` threads share `terms` terms of such a square.
+  int items = 1, rows = 1, tile = 1, lanes = 1;
+  int64_t terms = 0;
+
+  double microseconds = 0;  // blas: the estimate that it was chosen by
+};
+
+// Scratch for the pointer arrays of a BLAS batch that has several axes.
+inline int64_t pointer_bytes(const Plan& plan) {
+  const bool arrays = plan.route == Route::blas && plan.core.batch.size() > 1;
+  return arrays ? 3 * count(plan.core.batch) * static_cast<int64_t>(sizeof(void*)) : 0;
+}
+
+// The two gradients of a matmul read the same incoming gradient, so one packed copy can serve both.
+struct Sharing {
+  int operand = -1;             // which operand another product reads too
+  std::optional<Packing> done;  // its copy, if that product ran first and made one
+  bool first = true;
+};
+
+// The product must have at least one result and one term.
+Plan plan(Product product, const Target& target, const Sharing& sharing = {});
+
+Summary summarize(const Plan& plan, const std::array<const char*, 3>& names, const Sharing& sharing = {});
+
+// Each route's planner. They take collapsed axes and return nothing if the route does not apply.
+std::optional<Plan> plan_blas(const Product& product, const Target& target, const Sharing& sharing);
+std::optional<Plan> plan_tiny(Product product, const Target& target);
+std::optional<Plan> plan_dots(Product product, const Target& target);
+
+// Sends the plan's result through `parts` partial sums, each dense. Returns the elements in one.
+int64_t use_partials(Plan& plan, int64_t parts);
+
+}  // namespace strided::gemm

@@ -1,0 +1,245 @@
+// BLAS takes one M, one N and one K axis and a batch. This searches the ways to present a product like that:
+// which operands to pack, which axes form the matrices, and what becomes of the other axes.
+#include "strided/gemm/cost.h"
+
+namespace strided::gemm {
+namespace {
+
+// Partial sums stay within this much scratch, so that they stay in the cache and a shared operand's gradient
+// is never expanded.
+constexpr int64_t kPartialBytes = int64_t{16} << 20;
+
+// For each operand, its row and column groups, and the operand that shares each.
+struct Shape {
+  Axes<3> Product::*rows;
+  Axes<3> Product::*columns;
+  int row_partner, column_partner;
+};
+constexpr Shape kShapes[] = {
+    {&Product::m, &Product::k, C, B}, {&Product::k, &Product::n, A, C}, {&Product::m, &Product::n, A, B}};
+
+int64_t least_stride(const Axes<3>& axes, int operand) {
+  int64_t least = INT64_MAX;
+  for (const auto& axis : axes) {
+    if (axis.stride[operand] != 0) least = std::min(least, axis.stride[operand]);
+  }
+  return least;
+}
+
+// The group along which an operand is nearest to contiguous, then its other one.
+using Group = Axes<3> Product::*;
+std::array<Group, 2> storage_order(const Product& p, int operand) {
+  const Shape& shape = kShapes[operand];
+  if (least_stride(p.*shape.columns, operand) <= least_stride(p.*shape.rows, operand)) return {shape.columns, shape.rows};
+  return {shape.rows, shape.columns};
+}
+
+constexpr int64_t kHalvesPerVector = kVectorBytes / 2;
+
+// An aligned start is not enough for cuBLAS's fast half kernels: a line's length must be aligned too. A group can
+// be lengthened if both operands that have it are packed.
+std::vector<Group> groups_to_lengthen(const Product& p, unsigned packs) {
+  std::vector<Group> groups;
+  for (int operand : {A, B, C}) {
+    const Shape& shape = kShapes[operand];
+    const Group line = storage_order(p, operand)[0];
+    const unsigned owners = 1U << operand | 1U << (line == shape.rows ? shape.row_partner : shape.column_partner);
+    const bool odd = count(p.*line) > 1 && count(p.*line) % kHalvesPerVector != 0;
+    if (is_half(p.dtype) && odd && (packs & owners) == owners) groups.push_back(line);
+  }
+  return groups;
+}
+
+// Gives an operand dense, aligned matrices in scratch. It keeps its contiguous side, so the copy moves whole
+// lines, and each group takes the order of the operand that it must collapse with.
+Packing pack(Product& p, int operand, unsigned unsettled, const std::vector<Group>& lengthened) {
+  const Shape& shape = kShapes[operand];
+  const auto [line, across] = storage_order(p, operand);
+  Packing packing{{}, 1, {}};
+  Axes<1> laid;  // one axis per group
+  for (const Group group : {line, across, &Product::batch}) {
+    const int partner = group == shape.rows ? shape.row_partner : group == shape.columns ? shape.column_partner : operand == C ? A : C;
+    sort_by_stride(p.*group, (unsettled >> partner & 1) != 0 ? operand : partner);
+    const int64_t step = packing.elements;
+    for (auto& axis : p.*group) {
+      if (group == &Product::batch && axis.stride[operand] == 0) continue;
+      packing.axes.push_back({axis.size, {axis.stride[operand], packing.elements}});
+      axis.stride[operand] = packing.elements;
+      packing.elements *= axis.size;
+    }
+    const Axis<1> whole{packing.elements / step, {step}};
+    for (auto& margin : packing.margins) margin.axes.push_back(whole);
+    if (std::find(lengthened.begin(), lengthened.end(), group) != lengthened.end()) {
+      const int64_t extra = round_up(whole.size, kHalvesPerVector) - whole.size;
+      if (operand != C) packing.margins.push_back({join(laid, {{extra, {step}}}), packing.elements});
+      packing.elements += extra * step;
+    }
+    laid.push_back(whole);
+    if (group != line || packing.elements == 1) continue;
+    // Long lines start on a cache line, and short ones only on a vector.
+    const int64_t width = size_of(p.dtype);
+    packing.elements = round_up(packing.elements, (packing.elements * width >= 2048 ? 128 : kVectorBytes) / width);
+  }
+  packing.axes = collapse(std::move(packing.axes), 1);
+  p.alignment[operand] = kVectorBytes;
+  if (operand != C) p.conj[operand] = false;
+  return packing;
+}
+
+// Makes axis `index` the group's only one, and returns the others.
+Axes<3> keep_only(Axes<3>& group, size_t index) {
+  Axes<3> others = group;
+  if (group.empty()) return others;
+  group = {others[index]};
+  others.erase(others.begin() + static_cast<std::ptrdiff_t>(index));
+  return others;
+}
+
+class Search {
+ public:
+  Search(const Product& product, const Target& target, const Sharing& sharing)
+      : product_(product), target_(target), sharing_(sharing) {}
+
+  std::optional<Plan> run() {
+    for (unsigned packs = 0; packs < 8; ++packs) try_packing(packs);
+    return best_;
+  }
+
+ private:
+  void try_packing(unsigned packs) {
+    Plan plan;
+    plan.route = Route::blas;
+    plan.core = product_;
+    unsigned unsettled = packs;
+    const std::vector<Group> lengthened = target_.cuda ? groups_to_lengthen(product_, packs) : std::vector<Group>{};
+    // The shared operand goes first, so that both of its readers ask for the same layout.
+    const int start = std::max(sharing_.operand, 0);
+    for (int i = 0; i < 3; ++i) {
+      const int operand = (start + i) % 3;
+      if ((packs >> operand & 1) == 0) continue;
+      plan.packed[operand] = pack(plan.core, operand, unsettled, lengthened);
+      unsettled &= ~(1U << operand);
+      double share = 1;
+      if (operand == sharing_.operand) share = sharing_.first ? 0.6 : plan.packed[operand] == sharing_.done ? 0 : 1;
+      if (operand == C && product_.addend == Addend::result) share = 2;
+      plan.microseconds += share * packing_cost(*plan.packed[operand], product_.dtype, target_);
+    }
+    if (best_ && plan.microseconds >= best_->microseconds) return;
+    plan.core.collapse_axes();
+    for (const Group group : lengthened) {
+      int64_t& size = (plan.core.*group)[0].size;
+      size = round_up(size, kHalvesPerVector);
+      // The epilogue would read past the end of the bias.
+      if (group == &Product::n && plan.core.addend == Addend::row) plan.core.addend = Addend::result;
+    }
+    const auto choices = [](const Axes<3>& group) { return std::clamp<size_t>(group.size(), 1, kMaxRank); };
+    for (size_t m = 0; m < choices(plan.core.m); ++m) {
+      for (size_t n = 0; n < choices(plan.core.n); ++n) {
+        for (size_t k = 0; k < choices(plan.core.k); ++k) try_matrices(plan, m, n, k);
+      }
+    }
+  }
+
+  void try_matrices(Plan plan, size_t m, size_t n, size_t k) {
+    Product& p = plan.core;
+    const bool whole_row = p.n.size() <= 1;
+    p.batch = collapse(join(join(p.batch, keep_only(p.m, m)), keep_only(p.n, n)), C);
+    plan.steps = keep_only(p.k, k);
+    if (p.addend == Addend::row && !whole_row) p.addend = Addend::result;
+
+    // Half types must not be rounded between steps, so their steps add into a partial sum.
+    if (plan.steps.empty() || !is_half(p.dtype)) try_batching(plan);
+    if (target_.cuda && !plan.packed[C] && p.batch.size() + 2 <= kMaxRank) try_partials(plan);
+  }
+
+  // Spreads the sum over a batch of partial sums: its longest outer axis if it has one, else pieces of K.
+  void try_partials(const Plan& whole) {
+    const Product& p = whole.core;
+    const bool outer = !whole.steps.empty();
+    if (!outer && (p.batch.empty() || count(p.k) < 2048)) return;
+    const auto by_size = [](const Axis<3>& a, const Axis<3>& b) { return a.size < b.size; };
+    const auto longest = std::max_element(whole.steps.begin(), whole.steps.end(), by_size) - whole.steps.begin();
+    const int64_t length = outer ? whole.steps[longest].size : count(p.k);
+    const int64_t most = std::max<int64_t>(1, kPartialBytes / (p.outputs() * size_of(accumulator(p.dtype))));
+    int64_t tried = INT64_MAX;
+    for (int64_t parts = std::min(most, outer ? length : length / 256); parts >= 1; --parts) {
+      if (length % parts != 0 || parts > tried / 2) continue;
+      tried = parts;
+      Plan plan = whole;
+      Axis<3>& axis = outer ? plan.steps[longest] : plan.core.k[0];
+      axis.size /= parts;
+      const int64_t part_elements = use_partials(plan, parts);
+      plan.core.batch.push_back({parts, {axis.stride[A] * axis.size, axis.stride[B] * axis.size, part_elements}});
+      plan.core.batch = collapse(plan.core.batch, C);
+      plan.core.alignment[C] = kVectorBytes;
+      plan.steps = collapse(plan.steps, A);
+      plan.microseconds += stream_cost(4.0 * static_cast<double>((parts + 1) * part_elements), target_);
+      try_batching(plan);
+    }
+  }
+
+  // A batch of several axes is either pointer arrays, or one axis per call and a loop over the others.
+  void try_batching(const Plan& whole) {
+    const Axes<3>& batch = whole.core.batch;
+    if (target_.cuda && batch.size() > 1 && batch.size() <= kMaxRank) consider(whole);
+    for (size_t i = 0; i < std::max<size_t>(batch.size(), 1); ++i) {
+      Plan plan = whole;
+      plan.calls = keep_only(plan.core.batch, i);
+      consider(plan);
+    }
+  }
+
+  void consider(Plan plan) {
+    Product& p = plan.core;
+    if (std::max({count(p.m), count(p.n), count(p.k)}) > INT32_MAX) return;
+    for (const auto& axis : join(plan.calls, plan.steps)) {
+      for (int i : {A, B, C}) p.alignment[i] = std::min(p.alignment[i], alignment_of(axis.stride[i] * size_of(p.dtype)));
+    }
+    // BLAS writes a row-major result; the other order is the transposed product.
+    plan.transposed = !as_matrix(first(p.m), first(p.n), C).row_major;
+    if (plan.transposed) {
+      p.transpose();
+      swap_operands(plan.calls);
+      swap_operands(plan.steps);
+    }
+    std::array<Matrix, 3> matrices;
+    int alignment = kVectorBytes;
+    for (int operand : {A, B, C}) {
+      matrices[operand] = as_matrix(first(p.*kShapes[operand].rows), first(p.*kShapes[operand].columns), operand);
+      if (matrices[operand].ld == 0) return;
+      // BLAS conjugates only what it also transposes.
+      if (operand != C && p.conj[operand] && matrices[operand].row_major) return;
+      alignment = std::min(alignment, line_alignment(p, operand, matrices[operand]));
+      // cuBLAS cannot see the pointers in an array, and takes them to be aligned.
+      for (const auto& axis : p.batch) {
+        const int bytes = std::min(p.alignment[operand], alignment_of(axis.stride[operand] * size_of(p.dtype)));
+        if (p.batch.size() > 1 && bytes < kVectorBytes) return;
+      }
+    }
+    if (!matrices[C].row_major) return;
+
+    const bool epilogue = target_.cuda && !plan.transposed && alignment == kVectorBytes && !is_complex(p.dtype) &&
+                          p.batch.size() <= 1 && plan.steps.empty() && plan.partials == 0 && count(p.n) > 1;
+    if (p.addend == Addend::row && !epilogue) p.addend = Addend::result;
+    if (p.addend == Addend::result) {
+      const auto bytes = static_cast<double>(product_.outputs() * size_of(p.dtype));
+      plan.microseconds += stream_cost(bytes * (plan.packed[C] && product_.addend == Addend::row ? 4 : 2), target_);
+    }
+    const auto calls = static_cast<double>(count(plan.calls) * count(plan.steps));
+    plan.microseconds += calls * blas_cost(p, matrices, plan.partials != 0 || !plan.steps.empty(), target_);
+    if (!best_ || plan.microseconds < best_->microseconds) best_ = std::move(plan);
+  }
+
+  const Product& product_;
+  const Target& target_;
+  const Sharing& sharing_;
+  std::optional<Plan> best_;
+};
+
+}  // namespace
+
+std::optional<Plan> plan_blas(const Product& product, const Target& target, const Sharing& sharing) {
+  return Search(product, target, sharing).run();
+}
+
+}  // namespace strided::gemm

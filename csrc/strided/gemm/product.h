@@ -1,0 +1,78 @@
+// The one problem behind every matmul, its two gradients, and the solve's updates.
+#pragma once
+
+#include "strided/layout.h"
+#include "strided/target.h"
+
+namespace strided::gemm {
+
+// Positions in an axis's strides.
+constexpr int A = 0;
+constexpr int B = 1;
+constexpr int C = 2;
+
+inline void swap_operands(Axes<3>& axes) {
+  for (auto& axis : axes) std::swap(axis.stride[A], axis.stride[B]);
+}
+
+enum class Addend : uint8_t {
+  none,
+  result,  // C holds it already
+  row      // one dense, aligned value per N, which BLAS can add in its epilogue
+};
+
+// C[batch, m, n] = alpha * (sum over k of A[batch, m, k] * B[batch, k, n]) + beta * addend.
+// Each of the four indices may span any number of axes.
+struct Product {
+  Dtype dtype = Dtype::f32;
+  Axes<3> batch, m, n, k;
+  std::array<int, 3> alignment{kVectorBytes, kVectorBytes, kVectorBytes};  // of each first element, in bytes
+  std::array<bool, 2> conj{};
+  Addend addend = Addend::none;
+
+  // Files an axis outside the matrices by which operands move along it. This is the fold: a broadcast axis is
+  // more rows, more columns or, where the result is what is shared, more terms of the sum.
+  void add_outer(const Axis<3>& axis) {
+    const bool a = axis.stride[A] != 0;
+    const bool b = axis.stride[B] != 0;
+    (axis.stride[C] == 0 ? k : a == b ? batch : a ? m : n).push_back(axis);
+  }
+
+  void collapse_axes() {
+    batch = collapse(std::move(batch), C);
+    m = collapse(std::move(m), C);
+    n = collapse(std::move(n), C);
+    k = collapse(std::move(k), A);
+  }
+
+  // The same problem, written as C' = B' A'.
+  void transpose() {
+    std::swap(m, n);
+    std::swap(alignment[A], alignment[B]);
+    std::swap(conj[A], conj[B]);
+    for (Axes<3>* group : {&batch, &m, &n, &k}) swap_operands(*group);
+  }
+
+  int64_t outputs() const { return count(batch) * count(m) * count(n); }
+};
+
+// How BLAS addresses a matrix: along which axis it is contiguous, and the distance between those lines.
+struct Matrix {
+  bool row_major = true;
+  int64_t ld = 0;  // 0 if BLAS cannot address it
+  int64_t line = 0;
+};
+
+inline Matrix as_matrix(const Axis<3>& rows, const Axis<3>& columns, int operand) {
+  for (const bool row_major : {true, false}) {
+    const Axis<3>& inner = row_major ? columns : rows;
+    const Axis<3>& outer = row_major ? rows : columns;
+    if (inner.size > 1 && inner.stride[operand] != 1) continue;
+    // A single line has no distance to the next, so it is given one that suits every alignment.
+    const int64_t ld = outer.size == 1 ? round_up(inner.size, kVectorBytes) : outer.stride[operand];
+    if (ld >= inner.size && ld <= INT32_MAX) return {row_major, ld, inner.size};
+  }
+  return {};
+}
+
+}  // namespace strided::gemm

@@ -1,0 +1,158 @@
+// Sizes and strides, shared jointly by the operands of one problem.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace strided {
+
+// One loop of a problem: its trip count and, in elements, how far each of N operands moves per trip.
+template <int N>
+struct Axis {
+  int64_t size = 1;
+  std::array<int64_t, N> stride{};
+
+  bool operator==(const Axis& other) const { return size == other.size && stride == other.stride; }
+};
+
+// A nest of loops, innermost first. An empty nest runs once.
+template <int N>
+using Axes = std::vector<Axis<N>>;
+
+// The most axes that a fast kernel indexes as one group. Deeper nests take a general route.
+constexpr int kMaxRank = 6;
+
+// The widest access to global memory, in bytes.
+constexpr int kVectorBytes = 16;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+constexpr int64_t next_power_of_two(int64_t n) {
+  int64_t power = 1;
+  while (power < n) power *= 2;
+  return power;
+}
+
+// The largest power of two, up to kVectorBytes, that divides a byte offset.
+constexpr int alignment_of(int64_t bytes) {
+  const int64_t bits = bytes | kVectorBytes;
+  return static_cast<int>(bits & -bits);
+}
+
+template <int N>
+int64_t count(const Axes<N>& axes) {
+  int64_t total = 1;
+  for (const auto& axis : axes) total *= axis.size;
+  return total;
+}
+
+// The innermost axis of a nest, which has size 1 if the nest is empty.
+template <int N>
+Axis<N> first(const Axes<N>& axes) {
+  return axes.empty() ? Axis<N>{} : axes.front();
+}
+
+template <int N>
+Axes<N> rest(const Axes<N>& axes) {
+  return axes.empty() ? axes : Axes<N>(axes.begin() + 1, axes.end());
+}
+
+template <int N>
+Axes<N> join(Axes<N> inner, const Axes<N>& outer) {
+  inner.insert(inner.end(), outer.begin(), outer.end());
+  return inner;
+}
+
+// Whether `outer` carries on where `inner` ends, for every operand.
+template <int N>
+bool continues(const Axis<N>& inner, const Axis<N>& outer) {
+  for (int i = 0; i < N; ++i) {
+    if (outer.stride[i] != inner.stride[i] * inner.size) return false;
+  }
+  return true;
+}
+
+// Orders axes as one operand stores them. Axes that it does not move along go last.
+template <int N>
+void sort_by_stride(Axes<N>& axes, int operand) {
+  std::stable_sort(axes.begin(), axes.end(), [operand](const Axis<N>& a, const Axis<N>& b) {
+    return static_cast<uint64_t>(a.stride[operand] - 1) < static_cast<uint64_t>(b.stride[operand] - 1);
+  });
+}
+
+// The fewest axes that visit the same offsets, in the storage order of operand `lead`.
+template <int N>
+Axes<N> collapse(Axes<N> axes, int lead) {
+  for (bool merged = true; merged;) {
+    merged = false;
+    for (auto& inner : axes) {
+      for (auto& outer : axes) {
+        if (&inner == &outer || inner.size == 1 || outer.size == 1 || !continues(inner, outer)) continue;
+        inner.size *= outer.size;
+        outer.size = 1;
+        merged = true;
+      }
+    }
+  }
+  axes.erase(std::remove_if(axes.begin(), axes.end(), [](const Axis<N>& a) { return a.size == 1; }), axes.end());
+  sort_by_stride(axes, lead);
+  return axes;
+}
+
+// Each operand's offset at a flat position in a nest.
+template <int N>
+std::array<int64_t, N> offsets_at(const Axes<N>& axes, int64_t position) {
+  std::array<int64_t, N> offsets{};
+  for (const auto& axis : axes) {
+    const bool last = &axis == &axes.back();
+    const int64_t index = last ? position : position % axis.size;
+    if (!last) position /= axis.size;
+    for (int i = 0; i < N; ++i) offsets[i] += index * axis.stride[i];
+  }
+  return offsets;
+}
+
+// Calls `visit` with the offsets at each position of [begin, end), dividing only once per innermost run.
+template <int N, class Visit>
+void for_each_offset(const Axes<N>& axes, int64_t begin, int64_t end, Visit visit) {
+  const Axis<N> inner = first(axes);
+  while (begin < end) {
+    std::array<int64_t, N> offsets = offsets_at(axes, begin);
+    const int64_t stop = std::min(end, begin - begin % inner.size + inner.size);
+    for (; begin < stop; ++begin) {
+      visit(offsets);
+      for (int i = 0; i < N; ++i) offsets[i] += inner.stride[i];
+    }
+  }
+}
+
+// The nest as one operand sees it.
+template <int N>
+Axes<1> project(const Axes<N>& axes, int operand) {
+  Axes<1> result;
+  for (const auto& axis : axes) {
+    const Axis<1> own{axis.size, {axis.stride[operand]}};
+    if (!result.empty() && continues(result.back(), own)) {
+      result.back().size *= own.size;
+    } else {
+      result.push_back(own);
+    }
+  }
+  return result;
+}
+
+// "12x64", outermost first as shapes are written.
+template <int N>
+std::string describe(const Axes<N>& axes) {
+  std::string text;
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+    text += (text.empty() ? "" : "x") + std::to_string(axis->size);
+  }
+  return text.empty() ? "1" : text;
+}
+
+}  // namespace strided

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import torchops
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "large: needs tens of gigabytes of GPU memory")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        *(("cpu", name) for name in ("auto", "reference", "cuda_plans")),
+        *(pytest.param(("cuda", name), marks=pytest.mark.cuda) for name in ("auto", "reference", "vendor", "kernels")),
+    ],
+    ids="-".join,
+)
+def routed_device(request):
+    """Each device under each setting of the routes switch."""
+    device, name = request.param
+    with torchops.routes(name):
+        yield device

@@ -1,0 +1,72 @@
+"""The catalogue of layouts. Each entry stores a tensor's shape another way; most keep its values."""
+
+import torch
+from hypothesis import strategies as st
+
+REAL = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+FLOATING = [*REAL, torch.complex64, torch.complex128]
+
+
+def _stored(t, order=None, pad=0, step=1, offset=0):
+    """Lays the axes out in `order`, outermost first. The gaps hold NaN, so a stray read shows."""
+    order = list(range(t.dim())) if order is None else order
+    strides, reach = [0] * t.dim(), step
+    for position, axis in enumerate(reversed(order)):
+        strides[axis] = reach
+        reach = reach * max(t.shape[axis], 1) + (pad if position == 0 else 0)
+    poison = float("nan") if t.is_floating_point() or t.is_complex() else 1
+    storage = torch.full((reach + offset,), poison, dtype=t.dtype, device=t.device)
+    return storage.as_strided(t.shape, strides, offset).copy_(t)
+
+
+def _swapped(t, a, b):
+    order = list(range(t.dim()))
+    if t.dim() >= max(-a, -b):
+        order[a], order[b] = order[b], order[a]
+    return _stored(t, order)
+
+
+def _odd_unit_strides(t):
+    t = t.contiguous()
+    return t.as_strided(t.shape, [12347 if size == 1 else step for size, step in zip(t.shape, t.stride(), strict=True)])
+
+
+def _expanded(t, axis):
+    return t.narrow(axis, 0, 1).expand(t.shape) if t.dim() and t.numel() else t
+
+
+def _overlapping(t):
+    return t.contiguous().as_strided(t.shape, [1] * t.dim()) if t.numel() else t
+
+
+LAYOUTS = {
+    "contiguous": lambda t: t.contiguous(),
+    "transposed": lambda t: _swapped(t, -1, -2),
+    "heads": lambda t: _swapped(t, -2, -3),
+    "reversed": lambda t: _stored(t, list(range(t.dim()))[::-1]),
+    "rotated": lambda t: _stored(t, [*range(1, t.dim()), 0][: t.dim()]),
+    "padded": lambda t: _stored(t, pad=8),
+    "odd_padded": lambda t: _stored(t, pad=3),
+    "stepped": lambda t: _stored(t, step=2),
+    "misaligned": lambda t: _stored(t, offset=1),
+    "odd_unit_strides": _odd_unit_strides,
+    "conjugate": lambda t: t.conj().resolve_conj().conj(),
+    "adjoint": lambda t: _swapped(t.conj(), -1, -2).conj(),
+    "negative": lambda t: t if t.dtype == torch.bool else t.neg()._neg_view(),
+    "expanded_first": lambda t: _expanded(t, 0),
+    "expanded_last": lambda t: _expanded(t, -1),
+    "overlapping": _overlapping,
+}
+# These repeat some of the values.
+REPEATING = {"expanded_first", "expanded_last", "overlapping"}
+DENSE = ["contiguous", "transposed", "heads", "reversed", "rotated", "misaligned", "odd_unit_strides"]
+
+layout_names = st.sampled_from(list(LAYOUTS))
+
+
+def make(shape, dtype=torch.float64, device="cpu", layout="contiguous"):
+    return LAYOUTS[layout](torch.randn(shape, dtype=dtype, device=device))
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")

@@ -1,0 +1,97 @@
+"""The routes that the product planner picks for a GPU, read through explain."""
+
+import pytest
+import torch
+from layouts import meta
+
+import torchops
+
+F32 = torch.float32
+
+
+def plan(*args, op="matmul"):
+    return torchops.explain(op, *args, quiet=True)
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        (meta(2048, 1024), meta(1024, 512)),
+        (meta(1024, 2048).T, meta(512, 1024).T),
+        (meta(2048, 1088)[:, 64:], meta(1024, 640)[:, :512]),
+        (meta(6, 5, 256, 256).transpose(0, 1), meta(5, 6, 256, 256)),
+        (meta(16, 8, 8, 16, 128), meta(16, 8, 1, 4096, 128).mT),
+    ],
+)
+def test_matrices_go_to_blas_as_they_lie(x, y):
+    explanation = plan(x, y)
+    assert [(step.result, step.route) for step in explanation.steps] == [("out", "blas"), ("dx", "blas"), ("dy", "blas")]
+    assert explanation.copied_bytes == 0
+
+
+def test_a_size_one_axis_has_no_stride():
+    x = meta(384 * 4096).as_strided((384, 1, 4096), (4096, 1572864, 1))
+    assert plan(x, meta(4096, 4096))["out"].detail == "batch=1 m=384 n=4096 k=4096"
+
+
+def test_a_broadcast_axis_folds_into_m_and_into_its_gradients_k():
+    explanation = plan(meta(4096, 256, 1, 100, dtype=F32), meta(256, 100, 100, dtype=F32))
+    assert explanation["out"].detail == "batch=256 m=4096 n=100 k=100"
+    assert explanation["dy"].detail == "batch=256 m=100 n=100 k=4096"
+    assert sum(step.scratch_bytes for step in explanation.steps) == 0
+
+
+def test_an_expanded_operand_folds_too():
+    x, y = meta(64, 128, 256).requires_grad_(), meta(256, 256).expand(64, 256, 256)
+    assert plan(x, y)["out"].detail == "batch=1 m=8192 n=256 k=256"
+
+
+def test_a_batch_that_does_not_collapse_uses_pointer_arrays():
+    q = meta(32, 128, 24, 64, dtype=F32).transpose(1, 2)
+    step = plan(q, q.mT)["out"]
+    assert step.detail == "batch=32x24 m=128 n=128 k=64, pointer arrays"
+    assert (step.copied_bytes, step.scratch_bytes) == (0, 32 * 24 * 3 * 8)
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "routes"),
+    [
+        ((10**6, 3, 3), (10**6, 3, 3), ["tiny", "tiny", "tiny"]),
+        ((64, 10**5, 3), (64, 3, 3), ["tiny", "tiny", "dots"]),
+        ((10**5, 1, 512), (10**5, 512, 1), ["dots", "tiny", "tiny"]),
+    ],
+)
+def test_small_matrices_get_our_kernels(x, y, routes):
+    assert [step.route for step in plan(meta(*x, dtype=F32), meta(*y, dtype=F32)).steps] == routes
+
+
+def test_a_misaligned_half_result_is_packed_once_per_pass_and_only_when_it_pays():
+    explanation = plan(meta(8192, 768), meta(50257, 768).T)
+    assert explanation["out"].detail == "batch=1 m=8192 n=50264 k=768, packs y, packs out"
+    assert explanation["out"].copied_bytes == (8192 + 768) * 50257 * 2
+    assert "reuses packed out_grad" in explanation["dy"].detail
+    assert plan(meta(8192, 768, dtype=F32), meta(50257, 768, dtype=F32).T).copied_bytes == 0
+
+
+def test_bias_goes_into_the_epilogue():
+    assert "bias in the epilogue" in plan(meta(8, 512, 1024), meta(2048, 1024), meta(2048), op="linear")["out"].detail
+
+
+def test_only_wanted_gradients_are_planned():
+    assert [step.result for step in plan(meta(64, 64), meta(64, 64).requires_grad_()).backward] == ["dy"]
+
+
+def test_the_switch_forces_the_reference_route_and_is_undone():
+    with torchops.routes("reference"):
+        assert {step.route for step in plan(meta(512, 512), meta(512, 512)).steps} == {"reference"}
+    assert plan(meta(512, 512), meta(512, 512))["out"].route == "blas"
+    with pytest.raises(ValueError, match="routes must be"), torchops.routes("fastest"):
+        pass
+
+
+def test_explain_prints_and_takes_real_tensors(capsys):
+    explanation = torchops.explain(torchops.matmul, torch.ones(8, 64, 32), torch.ones(32, 48))
+    assert capsys.readouterr().out == f"{explanation}\n"
+    assert str(explanation).splitlines()[:2] == ["plan for cpu", "forward   out: blas (batch=1 m=512 n=48 k=32)"]
+    with pytest.raises(ValueError, match="no operator named"):
+        torchops.explain("conv", torch.ones(1))

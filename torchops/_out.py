@@ -1,0 +1,21 @@
+"""torch's `out=` argument, for the wrappers."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """Returns `result`, or `out` resized and filled with it."""
+    if out is None:
+        return result
+    if torch.is_grad_enabled() and (result.requires_grad or out.requires_grad):
+        raise RuntimeError("torchops: out= does not support automatic differentiation, but an argument requires grad")
+    if (out.dtype, out.device) != (result.dtype, result.device):
+        raise RuntimeError(
+            f"torchops: out must be {result.dtype} on {result.device}, but it is {out.dtype} on {out.device}"
+        )
+    if out.shape != result.shape:
+        out.resize_(result.shape)
+    return out.copy_(result)

@@ -1,0 +1,42 @@
+"""The products, with torch's signatures."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from torchops._library import ops
+from torchops._out import deliver
+
+# Naming the overload saves resolving it on every call.
+_matmul, _bmm, _addmm, _linear = ops.matmul.default, ops.bmm.default, ops.addmm.default, ops.linear.default
+
+
+def matmul(
+    input: Tensor, other: Tensor, transpose_x: bool = False, transpose_y: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """`torch.matmul`. The flags swap the last two axes of an operand, and mean nothing for a vector."""
+    return deliver(_matmul(input, other, transpose_x, transpose_y), out)
+
+
+def mm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`torch.mm`."""
+    if input.dim() != 2 or mat2.dim() != 2:
+        raise RuntimeError(f"torchops.mm: input {list(input.shape)} and mat2 {list(mat2.shape)} must be matrices")
+    return deliver(_matmul(input, mat2), out)
+
+
+def bmm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`torch.bmm`."""
+    return deliver(_bmm(input, mat2), out)
+
+
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: complex = 1, alpha: complex = 1, out: Tensor | None = None
+) -> Tensor:
+    """`torch.addmm`. `input` is not read if `beta` is 0, nor the matrices if `alpha` is."""
+    return deliver(_addmm(input, mat1, mat2, beta=beta, alpha=alpha), out)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`."""
+    return _linear(input, weight, bias)
