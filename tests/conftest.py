@@ -38,3 +38,10 @@ def routed_device(request):
     device, name = request.param
     with torchops.routes(name):
         yield device
+
+
+@pytest.fixture(params=["auto", "reference"])
+def either_route(request, device):
+    """Each device with the planner's choice and with the reference route."""
+    with torchops.routes(request.param):
+        yield device

@@ -26,6 +26,10 @@ class Case:
         return [make(shape, dtype, device, layout).requires_grad_() for shape in self.shapes]
 
 
+def solving(solve, **options):
+    return lambda a, b: solve(a + 5 * torch.eye(a.shape[-1], device=a.device), b.float() if b.itemsize == 2 else b, **options)
+
+
 CASES = {
     "matmul": Case(torchops.matmul, torch.matmul, [(2, 1, 3, 4), (3, 4, 2)]),
     "matmul_flags": Case(lambda x, y: ops.matmul(x, y, True, True), lambda x, y: x.mT @ y.mT, [(2, 4, 3), (2, 4)]),
@@ -36,6 +40,18 @@ CASES = {
         partial(torchops.addmm, beta=0.5, alpha=2), partial(torch.addmm, beta=0.5, alpha=2), [(3, 1), (3, 4), (4, 2)]
     ),
     "linear": Case(torchops.linear, F.linear, [(2, 3, 4), (5, 4), (5,)]),
+    "sum": Case(lambda x: torchops.sum(x, (0, 2)), lambda x: x.sum((0, 2)), [(2, 3, 4)]),
+    "mean": Case(lambda x: torchops.mean(x, 1, True), lambda x: x.mean(1, True), [(2, 3, 4)]),
+    "nansum": Case(lambda x: torchops.nansum(x, -1), lambda x: x.nansum(-1), [(2, 3, 4)], complex=False),
+    "amax": Case(lambda x: torchops.amax(x, 1), lambda x: x.amax(1), [(2, 3, 4)], complex=False),
+    "amin_long": Case(lambda x: torchops.amin(x, 1), lambda x: x.amin(1), [(2, 67)], complex=False),
+    "max": Case(torchops.max, torch.max, [(3, 4)], complex=False),
+    "solve": Case(solving(torchops.solve_triangular, upper=True), solving(torch.linalg.solve_triangular, upper=True), [(2, 1, 3, 3), (2, 3, 2)]),
+    "solve_right_unit": Case(
+        solving(torchops.solve_triangular, upper=False, left=False, unitriangular=True),
+        solving(torch.linalg.solve_triangular, upper=False, left=False, unitriangular=True),
+        [(3, 3), (2, 2, 3)],
+    ),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -49,6 +65,12 @@ REGISTERED = {
     "addmm_grad": ([(3, 2), (3, 4), (4, 2), (3, 2)], ()),
     "linear": ([(2, 3, 4), (5, 4), (5,)], ()),
     "linear_grad": ([(2, 3, 4), (5, 4), (5,), (2, 3, 5)], ()),
+    **dict.fromkeys(["sum", "mean", "nansum", "amax", "amin", "max", "min"], ([(2, 70, 4)], ([1],))),
+    **dict.fromkeys(["sum_grad", "mean_grad"], ([(2, 4)], ([2, 3, 4], [1]))),
+    "triangular_solve": ([(2, 1, 3, 3), (2, 3, 2)], (False, True)),
+    "triangular_solve_grad": ([(2, 1, 3, 3), (2, 3, 2), (2, 2, 3, 2), (2, 2, 3, 2)], (False, True, True)),
+    "nansum_grad": ([(2, 3, 4), (2, 4)], ([1],)),
+    **dict.fromkeys(["max_grad", "min_grad"], ([(2, 3, 4), (2, 4), (2, 4)], ([1],))),
 }
 
 

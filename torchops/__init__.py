@@ -1,7 +1,13 @@
 """PyTorch operators that work on strides directly. The functions have torch's signatures."""
 
+from torchops import _flops, distributed  # noqa: F401
+from torchops._compare import Report, compare
 from torchops._explain import Explanation, Step, explain
+from torchops._override import disable, enable, override
 from torchops._products import addmm, bmm, linear, matmul, mm
+from torchops._reductions import amax, amin, max, mean, min, nansum, sum
 from torchops._routes import routes
+from torchops._solve import solve_triangular
 
-__all__ = ["Explanation", "Step", "addmm", "bmm", "explain", "linear", "matmul", "mm", "routes"]
+__version__ = "0.1.0"
+__all__ = ["Explanation", "Report", "Step", "addmm", "amax", "amin", "bmm", "compare", "disable", "distributed", "enable", "explain", "linear", "matmul", "max", "mean", "min", "mm", "nansum", "override", "routes", "solve_triangular", "sum"]

@@ -37,6 +37,8 @@ constexpr int64_t next_power_of_two(int64_t n) {
   return power;
 }
 
+constexpr int log2_of(int64_t power_of_two) { return __builtin_ctzll(power_of_two); }
+
 // The largest power of two, up to kVectorBytes, that divides a byte offset.
 constexpr int alignment_of(int64_t bytes) {
   const int64_t bits = bytes | kVectorBytes;
@@ -65,6 +67,15 @@ template <int N>
 Axes<N> join(Axes<N> inner, const Axes<N>& outer) {
   inner.insert(inner.end(), outer.begin(), outer.end());
   return inner;
+}
+
+// The nest with its innermost axis taken `width` elements at a time.
+template <int N>
+Axes<N> in_vectors(Axes<N> axes, int64_t width) {
+  if (width == 1) return axes;
+  axes[0].size /= width;
+  for (auto& stride : axes[0].stride) stride *= width;
+  return axes;
 }
 
 // Whether `outer` carries on where `inner` ends, for every operand.
@@ -130,12 +141,12 @@ void for_each_offset(const Axes<N>& axes, int64_t begin, int64_t end, Visit visi
   }
 }
 
-// The nest as one operand sees it.
-template <int N>
-Axes<1> project(const Axes<N>& axes, int operand) {
-  Axes<1> result;
+// The nest as some of its operands see it, in the same order.
+template <int N, class... Operands>
+Axes<sizeof...(Operands)> project(const Axes<N>& axes, Operands... operands) {
+  Axes<sizeof...(Operands)> result;
   for (const auto& axis : axes) {
-    const Axis<1> own{axis.size, {axis.stride[operand]}};
+    const Axis<sizeof...(Operands)> own{axis.size, {axis.stride[operands]...}};
     if (!result.empty() && continues(result.back(), own)) {
       result.back().size *= own.size;
     } else {

@@ -6,14 +6,14 @@
 
 namespace strided {
 
-enum class Dtype : uint8_t { f16, bf16, f32, f64, c64, c128, boolean, u8, i8, i16, i32, i64 };
+enum class Dtype : uint8_t { f16, bf16, f32, f64, c64, c128, i32, i64 };
 
 constexpr bool is_half(Dtype t) { return t == Dtype::f16 || t == Dtype::bf16; }
 constexpr bool is_complex(Dtype t) { return t == Dtype::c64 || t == Dtype::c128; }
 constexpr Dtype accumulator(Dtype t) { return is_half(t) ? Dtype::f32 : t; }
 
 constexpr int64_t size_of(Dtype t) {
-  constexpr int64_t sizes[] = {2, 2, 4, 8, 8, 16, 1, 1, 1, 2, 4, 8};
+  constexpr int64_t sizes[] = {2, 2, 4, 8, 8, 16, 4, 8};
   return sizes[static_cast<int>(t)];
 }
 

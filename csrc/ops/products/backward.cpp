@@ -3,6 +3,7 @@
 #include <ATen/ops/matmul.h>
 
 #include "ops/products/product.h"
+#include "ops/reductions/records.h"
 
 namespace torchops {
 namespace {
@@ -144,7 +145,7 @@ Tensor addend_gradient(const Tensor& g, const Blueprint& addend, const at::Scala
   for (int64_t d = 0; d < g.dim(); ++d) {
     if (d < leading || (is_one(addend.sizes[d - leading]) && !is_one(g.sym_size(d)))) dims.push_back(d);
   }
-  Tensor sum = dims.empty() ? g : g.sum(dims, /*keepdim=*/false, g.scalar_type()).reshape_symint(addend.sizes);
+  Tensor sum = dims.empty() ? g : torchops::sum(g, dims).reshape_symint(addend.sizes);
   if (to_complex(beta) != 1.0) sum = sum.mul(beta.conj());
   return with_strides(sum, addend.strides);
 }
@@ -154,7 +155,8 @@ struct ProductFunction : torch::autograd::Function<ProductFunction> {
                         const Form& form, c10::function_ref<Tensor()> compute) {
     Tensor out = compute();
     Saved::of(form, x, y).save(ctx);
-    ctx->save_for_backward({only_if(y.requires_grad(), x), only_if(x.requires_grad(), y)});
+    // In torch's order: checkpointing matches saved tensors by position, and may recompute this call with torch.
+    ctx->save_for_backward({only_if(x.requires_grad(), y), only_if(y.requires_grad(), x)});
     if (addend && addend->requires_grad()) {
       blueprint_of(*addend).save(ctx, "addend");
       ctx->saved_data["beta"] = form.beta;
@@ -164,8 +166,8 @@ struct ProductFunction : torch::autograd::Function<ProductFunction> {
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list tensors = ctx->get_saved_variables();
-    const auto [dx, dy] = Saved::load(ctx).gradients(only_if(ctx->needs_input_grad(1), tensors[0]),
-                                                     only_if(ctx->needs_input_grad(0), tensors[1]), grads[0]);
+    const auto [dx, dy] = Saved::load(ctx).gradients(only_if(ctx->needs_input_grad(1), tensors[1]),
+                                                     only_if(ctx->needs_input_grad(0), tensors[0]), grads[0]);
     Tensor for_addend;
     if (ctx->saved_data.count("beta") != 0 && ctx->needs_input_grad(2)) {
       for_addend = addend_gradient(grads[0], Blueprint::load(ctx, "addend"), ctx->saved_data["beta"].toScalar());

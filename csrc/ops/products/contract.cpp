@@ -133,6 +133,10 @@ void execute(const Plan& plan, const Product& product, const ProductBackend::Ten
 
 }  // namespace
 
+const Plan& plan_of(const Matrices& a, const Matrices& b, const Matrices& c) {
+  return cached_plan(describe_product(a, b, c, {}), target_for(a.tensor), {});
+}
+
 void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling, SharedOperand* shared) {
   at::Tensor result = c.tensor;
   if (!needs_plan(result)) return;

@@ -38,6 +38,9 @@ struct SharedOperand {
 void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling,
               SharedOperand* shared = nullptr);
 
+// The plan that `contract` would run on a's device, valid until the next is made. c may be a meta tensor.
+const strided::gemm::Plan& plan_of(const Matrices& a, const Matrices& b, const Matrices& c);
+
 // The part of executing a plan that differs by device. The tensors are those of the plan's core.
 struct ProductBackend {
   using Plan = strided::gemm::Plan;

@@ -5,7 +5,7 @@ namespace torchops {
 std::optional<strided::Dtype> engine_type(at::ScalarType type) {
   // In the order of strided::Dtype.
   constexpr at::ScalarType kTypes[] = {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kComplexFloat,
-                                       at::kComplexDouble, at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong};
+                                       at::kComplexDouble, at::kInt, at::kLong};
   const auto* found = std::find(std::begin(kTypes), std::end(kTypes), type);
   if (found == std::end(kTypes)) return std::nullopt;
   return static_cast<strided::Dtype>(found - std::begin(kTypes));

@@ -67,6 +67,15 @@ STRIDED_INLINE T conj_if(bool conj, T value) {
 }
 
 template <class W>
+STRIDED_INLINE bool is_nan(W value) {
+  if constexpr (kIsComplex<W>) {
+    return is_nan(value.re) || is_nan(value.im);
+  } else {
+    return value != value;
+  }
+}
+
+template <class W>
 W from_host(std::complex<double> value) {
   if constexpr (kIsComplex<W>) {
     return {static_cast<decltype(W::re)>(value.real()), static_cast<decltype(W::re)>(value.imag())};
@@ -114,6 +123,30 @@ struct alignas(sizeof(T) * N) Vector {
 template <class T>
 constexpr int kPerVector = kVectorBytes / sizeof(T);
 
+// `from` is aligned to the smaller of a vector and the whole array.
+template <class T, int N>
+STRIDED_INLINE void load_vectors(T (&values)[N], const T* from) {
+  constexpr int V = N < kPerVector<T> ? N : kPerVector<T>;
+#pragma unroll
+  for (int i = 0; i < N; i += V) {
+    const auto vector = *reinterpret_cast<const Vector<T, V>*>(from + i);
+#pragma unroll
+    for (int v = 0; v < V; ++v) values[i + v] = vector.at[v];
+  }
+}
+
+template <class T, int N>
+STRIDED_INLINE void store_vectors(T* to, const T (&values)[N]) {
+  constexpr int V = N < kPerVector<T> ? N : kPerVector<T>;
+#pragma unroll
+  for (int i = 0; i < N; i += V) {
+    Vector<T, V> vector;
+#pragma unroll
+    for (int v = 0; v < V; ++v) vector.at[v] = values[i + v];
+    *reinterpret_cast<Vector<T, V>*>(to + i) = vector;
+  }
+}
+
 // Calls `f` with a value of the real floating type that `dtype` names.
 template <class F>
 void dispatch_real(Dtype dtype, F f) {
@@ -131,7 +164,15 @@ void dispatch_real(Dtype dtype, F f) {
   }
 }
 
-// The same, with the complex types.
+// The same, with the two wide integer types.
+template <class F>
+void dispatch_ordered(Dtype dtype, F f) {
+  if (dtype == Dtype::i32) return f(int32_t{});
+  if (dtype == Dtype::i64) return f(int64_t{});
+  dispatch_real(dtype, f);
+}
+
+// The real floating types and the complex ones.
 template <class F>
 void dispatch_floating(Dtype dtype, F f) {
   if (dtype == Dtype::c64) return f(Complex<float>{});

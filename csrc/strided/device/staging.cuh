@@ -3,12 +3,24 @@
 #pragma once
 
 #include "strided/device/index.cuh"
+#include "strided/device/span.cuh"
 
 namespace strided {
 
+// Where the elements of staged matrices are in shared memory.
+struct Steps {
+  int item_step, row_step, column_step;
+
+  STRIDED_INLINE int at(int item, int row, int column) const { return item * item_step + row * row_step + column * column_step; }
+  STRIDED_INLINE Steps transposed() const { return {item_step, column_step, row_step}; }
+
+  // Elements for this many matrices, such that what follows is aligned.
+  __host__ __device__ int room(int items) const { return (items * item_step + 3) / 4 * 4; }
+};
+
 // One operand's matrices. In shared memory they keep the order that they have in global memory, in the
 // accumulator type, with lines padded to an odd length so that going across lines meets no bank conflict.
-struct Staged {
+struct Staged : Steps {
   Indexer<1> batch;
   int64_t inner_stride, outer_stride;
   Divisor32 inner, outer;
@@ -16,10 +28,9 @@ struct Staged {
   bool row_major;
   bool dense;  // consecutive matrices are one gapless span
   bool conj;
-  int row_step, column_step, item_step;  // in shared memory
 
   Staged() = default;
-  Staged(const Axes<1>& items, Axis<1> rows, Axis<1> columns, bool conjugate = false) : batch(items), conj(conjugate) {
+  Staged(const Axes<1>& items, Axis<1> rows, Axis<1> columns, bool conjugate) : conj(conjugate) {
     row_major = columns.size == 1 || (rows.size > 1 && columns.stride[0] <= rows.stride[0]);
     const Axis<1>& in = row_major ? columns : rows;
     const Axis<1>& out = row_major ? rows : columns;
@@ -36,12 +47,19 @@ struct Staged {
     item_step = pitch * static_cast<int>(out.size);
   }
 
-  // For blocks that each take one piece of one matrix: only the piece has to be gapless.
-  static Staged piece(const Axes<1>& items, Axis<1> rows, Axis<1> columns, bool conjugate = false) {
-    Staged staged({}, rows, columns, conjugate);
+  // One operand of a problem. If a block takes a single matrix, or a piece of one, only that has to be gapless.
+  template <int N>
+  static Staged of(const Axes<N>& batch, const Axis<N>& rows, const Axis<N>& columns, int operand, int items_per_block,
+                   bool conjugate) {
+    const Axes<1> items = project(batch, operand);
+    Staged staged(items_per_block == 1 ? Axes<1>{} : items, {rows.size, {rows.stride[operand]}},
+                  {columns.size, {columns.stride[operand]}}, conjugate);
     staged.batch = Indexer<1>(items);
     return staged;
   }
+
+  // Whether no padding falls inside the vectors that start at `head`.
+  STRIDED_INLINE bool is_consecutive(int head, int width) const { return padding == 0 || (head == 0 && inner.value % width == 0); }
 
   STRIDED_INLINE int slot(int element) const { return element + padding * static_cast<int>(inner.quotient(element)); }
 };
@@ -83,14 +101,41 @@ STRIDED_INLINE int head_of(const T* start, int elements) {
   return min(elements, static_cast<int>((0 - reinterpret_cast<uintptr_t>(start)) % kVectorBytes / sizeof(T)));
 }
 
+// Values that need no conversion bypass the registers, so that all of a block's reads are in flight at once.
+template <class T>
+STRIDED_INLINE void stage_unchanged(T* shared, const T* global, const Staged& s, const Portion& p, const Walk& walk) {
+  constexpr int V = kPerVector<T>;
+  if (!walk.span) {
+#pragma unroll 2
+    for (int element = threadIdx.x; element < walk.elements; element += blockDim.x) {
+      const int64_t offset = walk.offset(s, p, element);
+      if (offset >= 0) copy_async(shared + s.slot(element), global + offset);
+    }
+    return;
+  }
+  const T* start = global + s.batch(p.first_item)[0];
+  const int vectors = s.padding == 0 && head_of(start, 1) == 0 ? walk.elements / V : 0;
+  for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
+    copy_async(reinterpret_cast<uint4*>(shared) + i, reinterpret_cast<const uint4*>(start) + i);
+  }
+#pragma unroll 4
+  for (int element = vectors * V + threadIdx.x; element < walk.elements; element += blockDim.x) {
+    copy_async(shared + s.slot(element), start + element);
+  }
+}
+
 }  // namespace staging
 
+// Follow with wait_for_copies() and a barrier.
 template <class T>
 STRIDED_INLINE void stage_in(Wide<T>* shared, const T* global, const Staged& s, const Portion& p) {
   using namespace staging;
   constexpr int V = kPerVector<T>;
   const Walk walk(s, p);
   const int thread = threadIdx.x, threads = blockDim.x;
+  if constexpr (!kIsHalf<T>) {
+    if (!kIsComplex<T> || !s.conj) return stage_unchanged(shared, global, s, p, walk);
+  }
   const auto put = [&](int element, T value) { shared[s.slot(element)] = conj_if(s.conj, widen(value)); };
   if (!walk.span) {
     for (int base = thread; base < walk.elements; base += 2 * kInFlight * threads) {
@@ -120,8 +165,15 @@ STRIDED_INLINE void stage_in(Wide<T>* shared, const T* global, const Staged& s, 
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
       if (base + u * threads >= vectors) break;
+      const int element = head + (base + u * threads) * V;
+      if (s.is_consecutive(head, V)) {
+        Wide<T>* to = shared + s.slot(element);
 #pragma unroll
-      for (int v = 0; v < V; ++v) put(head + (base + u * threads) * V + v, values[u].at[v]);
+        for (int v = 0; v < V; ++v) to[v] = conj_if(s.conj, widen(values[u].at[v]));
+      } else {
+#pragma unroll
+        for (int v = 0; v < V; ++v) put(element + v, values[u].at[v]);
+      }
     }
   }
   const int edge = thread < head ? thread : thread + vectors * V;
@@ -146,10 +198,17 @@ STRIDED_INLINE void stage_out(T* global, const Wide<T>* shared, const Staged& s,
   const int head = head_of(start, walk.elements);
   const int vectors = (walk.elements - head) / V;
   for (int i = thread; i < vectors; i += threads) {
-    Vector<T, V> value;
+    const int element = head + i * V;
+    T values[V];
+    if (s.is_consecutive(head, V)) {
+      const Wide<T>* from = shared + s.slot(element);
 #pragma unroll
-    for (int v = 0; v < V; ++v) value.at[v] = get(head + i * V + v);
-    reinterpret_cast<Vector<T, V>*>(start + head)[i] = value;
+      for (int v = 0; v < V; ++v) values[v] = narrow<T>(from[v]);
+    } else {
+#pragma unroll
+      for (int v = 0; v < V; ++v) values[v] = get(element + v);
+    }
+    store_vectors(start + element, values);
   }
   const int edge = thread < head ? thread : thread + vectors * V;
   if (edge < walk.elements) start[edge] = get(edge);

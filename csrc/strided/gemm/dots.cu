@@ -88,8 +88,7 @@ void run_dots(const Plan& plan, const Operands& operands, cudaStream_t stream) {
   dispatch_floating(core.dtype, [&](auto zero) {
     using T = decltype(zero);
     const int width = plan.tile == 1 && sums_vectors(core, kPerVector<T>) ? kPerVector<T> : 1;
-    Axes<3> k = core.k;
-    if (width > 1) k[0] = {k[0].size / width, {width, width, 0}};
+    const Axes<3> k = in_vectors(core.k, width);
     const auto kernel = plan.tile > 1 ? dots_kernel<T, 4, 1>
                         : width > 1   ? dots_kernel<T, 1, kPerVector<T>>
                                       : dots_kernel<T, 1, 1>;

@@ -1,0 +1,267 @@
+// A differentiable reduction to one rank, over the user's own process group.
+#include <ATen/OpMathType.h>
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "ops/reductions/records.h"
+
+namespace torchops {
+namespace {
+
+using c10d::ReduceOp;
+
+enum class Rule : uint8_t { sum, avg, max, min, prod };
+
+// Everything that can be checked without the group, which a traced call does not have.
+Rule checked_rule(const char* op, std::string_view name, const char* argument, const Tensor& t) {
+  constexpr std::string_view kNames[] = {"sum", "avg", "max", "min", "prod"};
+  const auto* found = std::find(std::begin(kNames), std::end(kNames), name);
+  TORCH_CHECK_VALUE(found != std::end(kNames), "torchops.", op, ": op must be sum, avg, max, min or prod, but got '", name, "'");
+  const auto rule = static_cast<Rule>(found - std::begin(kNames));
+  constexpr at::ScalarType kTypes[] = {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kChar, at::kByte, at::kInt, at::kLong, at::kBool};
+  TORCH_CHECK(std::count(std::begin(kTypes), std::end(kTypes), t.scalar_type()) != 0, "torchops.", op, ": ", argument,
+              " must be float16, bfloat16, float32, float64, int8, uint8, int32, int64 or bool, but it is ", t.scalar_type());
+  TORCH_CHECK(rule != Rule::avg || t.scalar_type() != at::kBool, "torchops.", op, ": bool has no avg");
+  TORCH_SYM_CHECK(t.sym_numel().sym_ne(0), "torchops.", op, ": ", argument, " ", t.sym_sizes(), " is empty");
+  return rule;
+}
+
+// The collectives work in place on contiguous buffers. With NCCL they are queued on the current stream.
+class Group {
+ public:
+  Group(const char* op, std::string_view name, int64_t root, const Tensor& t) {
+    c10::intrusive_ptr<c10d::ProcessGroup> group;
+    try {
+      group = c10d::resolve_process_group(std::string(name));
+    } catch (const c10::Error&) {
+      TORCH_CHECK(false, "torchops.", op, ": this process is in no process group named '", name, "'");
+    }
+    backend_ = group->getBackend(t.device().type());
+    // The default group leaves its list of global ranks empty.
+    const std::vector<uint64_t> ranks = backend_->getBackendOptions()->global_ranks_in_group;
+    root_ = ranks.empty() ? root : std::find(ranks.begin(), ranks.end(), static_cast<uint64_t>(root)) - ranks.begin();
+    TORCH_CHECK_VALUE(root_ >= 0 && root_ < size(), "torchops.", op, ": root ", root, " is not a global rank of this group of ", size());
+  }
+
+  int64_t size() const { return backend_->getSize(); }
+  bool is_root() const { return backend_->getRank() == root_; }
+  // Gloo leaves partial results in every rank's buffer.
+  bool writes_only_the_root() const { return backend_->getBackendName() == "nccl"; }
+
+  void reduce(const Tensor& buffer, ReduceOp::RedOpType op) const {
+    c10d::ReduceOptions options;
+    options.reduceOp = op;
+    options.rootRank = root_;
+    run(&c10d::Backend::reduce, buffer, options);
+  }
+
+  void all_reduce(const Tensor& buffer, ReduceOp::RedOpType op) const {
+    c10d::AllreduceOptions options;
+    options.reduceOp = op;
+    run(&c10d::Backend::allreduce, buffer, options);
+  }
+
+  void broadcast(const Tensor& buffer) const {
+    c10d::BroadcastOptions options;
+    options.rootRank = root_;
+    run(&c10d::Backend::broadcast, buffer, options);
+  }
+
+ private:
+  template <class Collective, class Options>
+  void run(Collective collective, const Tensor& buffer, Options options) const {
+    std::vector<Tensor> buffers{buffer};
+    options.asyncOp = false;
+    if (const auto work = ((*backend_).*collective)(buffers, options)) work->wait();
+  }
+
+  c10::intrusive_ptr<c10d::Backend> backend_;
+  int64_t root_;
+};
+
+Tensor fresh(const Tensor& t, at::ScalarType type) { return at::empty(t.sizes(), t.options().dtype(type)).copy_(t); }
+
+// Both back ends can drop a NaN from a floating maximum. Flipping the magnitude of the negative numbers makes
+// their bits order as integers do, and it is its own inverse.
+Tensor flip_negatives(const Tensor& bits) {
+  const int64_t sign = 8 * bits.element_size() - 1;
+  return bits.bitwise_xor_(bits.bitwise_right_shift(sign).bitwise_and_(static_cast<int64_t>((uint64_t{1} << sign) - 1)));
+}
+
+// The maximum or minimum over ranks, NaN if any rank has one. `collective` reduces a buffer in place.
+template <class Collective>
+Tensor floating_extremum(const Tensor& x, Rule rule, Collective collective) {
+  const at::ScalarType wide = at::toOpMathType(x.scalar_type());
+  const Tensor keys = flip_negatives(fresh(x, wide).view(wide == at::kFloat ? at::kInt : at::kLong));
+  const int64_t top = wide == at::kFloat ? INT32_MAX : INT64_MAX;
+  collective(keys.masked_fill_(x.isnan(), rule == Rule::max ? top : -top), rule == Rule::max ? ReduceOp::MAX : ReduceOp::MIN);
+  return flip_negatives(keys).view(wide).to(x.scalar_type());
+}
+
+Tensor reduce_to_root(const Tensor& x, Rule rule, const Group& group) {
+  const at::ScalarType type = x.scalar_type();
+  const bool is_extremum = rule == Rule::max || rule == Rule::min;
+  if (is_extremum && x.is_floating_point()) {
+    Tensor out = floating_extremum(x, rule, [&](const Tensor& keys, auto op) { group.reduce(keys, op); });
+    return group.is_root() ? out : out.zero_();
+  }
+
+  constexpr ReduceOp::RedOpType kOps[] = {ReduceOp::SUM, ReduceOp::SUM, ReduceOp::MAX, ReduceOp::MIN, ReduceOp::PRODUCT};
+  ReduceOp::RedOpType op = kOps[static_cast<int>(rule)];
+  at::ScalarType wire = type;
+  if (type == at::kBool) {
+    op = rule == Rule::sum || rule == Rule::max ? ReduceOp::MAX : ReduceOp::MIN;
+    wire = at::kByte;
+  } else if (rule == Rule::avg) {
+    wire = x.is_floating_point() ? at::toOpMathType(type) : at::kLong;
+  } else if (group.size() > 2) {
+    // Between two ranks a half type is rounded only once anyway.
+    wire = at::toOpMathType(type);
+  }
+
+  const bool sends_x = !group.is_root() && wire == type && x.is_contiguous() && group.writes_only_the_root();
+  const Tensor buffer = sends_x ? x : fresh(x, wire);
+  group.reduce(buffer, op);
+  if (!group.is_root()) return sends_x || wire != type ? at::zeros(x.sizes(), x.options()) : buffer.zero_();
+  if (rule == Rule::avg) buffer.div_(group.size(), x.is_floating_point() ? std::nullopt : std::optional<std::string_view>("trunc"));
+  return buffer.to(type);
+}
+
+// Two collectives: one for the result, and one for the number of ties together with the root's gradient. Within a
+// rank it is the rule of torchops' own max, over an axis of length one.
+Tensor extremum_gradient(const Tensor& x, const Tensor& g, Rule rule, const Group& group) {
+  const Tensor out = floating_extremum(x, rule, [&](const Tensor& keys, auto op) { group.all_reduce(keys, op); });
+  const Tensor column = x.reshape({-1, 1});
+  const Dims last("reduce_grad", {1}, column.sym_sizes(), /*keepdim=*/false);
+  const auto where_tied = [&](const Tensor& value) {
+    return selective_gradient(Selective::max, column, out.view(-1), value.to(x.scalar_type()), last).view(-1);
+  };
+  const Tensor both = at::zeros({2, x.numel()}, x.options().dtype(at::toOpMathType(x.scalar_type())));
+  both[0].copy_(where_tied(at::ones({}, x.options()).expand(x.numel())));
+  if (group.is_root()) both[1].view(g.sizes()).copy_(g);
+  group.all_reduce(both, ReduceOp::SUM);
+  return where_tied(both[1].div(both[0])).view(x.sizes());
+}
+
+// One collective, a product, of three things: the nonzero values, a 2 for each zero, and the root's gradient. It
+// is in fp64, so that the whole product stays in range wherever the product of the others does.
+Tensor product_gradient(const Tensor& x, const Tensor& g, const Group& group) {
+  const Tensor is_zero = x.eq(0);
+  const Tensor own = fresh(x, at::kDouble).masked_fill_(is_zero, 1);
+  const Tensor zeros = fresh(is_zero, at::kDouble).add_(1);
+  const Tensor all = at::stack({own, zeros, group.is_root() ? fresh(g, at::kDouble) : at::ones_like(own)});
+  group.all_reduce(all, ReduceOp::PRODUCT);
+  return all[0].div(own).masked_fill_(all[1].gt(zeros), 0).mul_(all[2]).to(x.scalar_type());
+}
+
+[[noreturn]] Tensor refuse_transforms() {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "torchops.reduce does not support torch.func or forward-mode AD");
+}
+
+struct Reduce {
+  static constexpr const char* name = "reduce";
+  static Tensor kernel(const Tensor& x, int64_t root, std::string_view op, std::string_view group_name) {
+    const Rule rule = checked_rule(name, op, "x", x);
+    if (x.is_meta()) return at::empty_symint(x.sym_sizes(), x.options());
+    return reduce_to_root(x, rule, Group(name, group_name, root, x));
+  }
+  static Tensor stock(const Tensor& /*x*/, int64_t /*root*/, std::string_view /*op*/, std::string_view /*group*/) { refuse_transforms(); }
+  static Tensor record(const Tensor& x, int64_t root, std::string_view op, std::string_view group_name);
+};
+
+bool is_linear(std::string_view op) { return op == "sum" || op == "avg"; }
+
+struct ReduceGrad {
+  static constexpr const char* name = "reduce_grad";
+  static Tensor kernel(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op, std::string_view group_name) {
+    const Rule rule = checked_rule(name, op, "out_grad", g);
+    TORCH_CHECK(g.is_floating_point(), "torchops.reduce_grad: out_grad must be floating, but it is ", g.scalar_type());
+    TORCH_CHECK(x || is_linear(op), "torchops.reduce_grad: the gradient of ", op, " needs x");
+    if (x) {
+      check_alike(name, "out_grad", g, "x", *x);
+      TORCH_CHECK(same_sizes(g.sym_sizes(), x->sym_sizes()), "torchops.reduce_grad: out_grad ", g.sym_sizes(),
+                  " must have the shape of x, ", x->sym_sizes());
+    }
+    const Tensor dx = g.is_meta() ? at::empty_symint(g.sym_sizes(), g.options()) : compute(x, g, rule, Group(name, group_name, root, g));
+    return x ? with_strides(dx, dense_strides(*x)) : dx;
+  }
+
+  static Tensor compute(const OptionalTensor& x, const Tensor& g, Rule rule, const Group& group) {
+    if (rule == Rule::prod) return product_gradient(*x, g, group);
+    if (rule == Rule::max || rule == Rule::min) return extremum_gradient(*x, g, rule, group);
+    Tensor dx = at::empty(g.sizes(), g.options());
+    if (group.is_root()) rule == Rule::avg ? dx.copy_(g).div_(group.size()) : dx.copy_(g);
+    group.broadcast(dx);
+    return dx;
+  }
+
+  static Tensor stock(const OptionalTensor& /*x*/, const Tensor& /*g*/, int64_t /*root*/, std::string_view /*op*/, std::string_view /*group*/) {
+    refuse_transforms();
+  }
+  static Tensor record(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op, std::string_view group_name);
+};
+
+// The arguments that both Functions keep.
+struct Call {
+  int64_t root;
+  std::string op, group;
+
+  void save(AutogradContext* ctx) const {
+    ctx->saved_data["root"] = root;
+    ctx->saved_data["op"] = op;
+    ctx->saved_data["group"] = group;
+  }
+  static Call load(AutogradContext* ctx) {
+    return {ctx->saved_data["root"].toInt(), ctx->saved_data["op"].toStringRef(), ctx->saved_data["group"].toStringRef()};
+  }
+};
+
+struct ReduceFunction : torch::autograd::Function<ReduceFunction> {
+  static Tensor forward(AutogradContext* ctx, const Tensor& x, const Call& c) {
+    c.save(ctx);
+    blueprint_of(x).save(ctx, "x");
+    ctx->save_for_backward({is_linear(c.op) ? Tensor() : x});
+    return call_below_autograd<Reduce>(x, c.root, c.op, c.group);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const Call c = Call::load(ctx);
+    const Tensor dx = call<ReduceGrad>(if_defined(ctx->get_saved_variables()[0]), grads[0], c.root, c.op, c.group);
+    return {with_strides(dx, Blueprint::load(ctx, "x").strides), Tensor()};
+  }
+};
+
+struct ReduceGradFunction : torch::autograd::Function<ReduceGradFunction> {
+  static Tensor forward(AutogradContext* ctx, const Tensor& g, const OptionalTensor& x, const Call& c) {
+    c.save(ctx);
+    ctx->save_for_backward({x.value_or(Tensor())});
+    return call_below_autograd<ReduceGrad>(x, g, c.root, c.op, c.group);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const Call c = Call::load(ctx);
+    TORCH_CHECK_NOT_IMPLEMENTED(c.op != "prod", "torchops.reduce has no second derivative for prod");
+    if (is_linear(c.op)) return {call<Reduce>(grads[0], c.root, c.op, c.group), Tensor(), Tensor()};
+    const Tensor x = ctx->get_saved_variables()[0].detach();
+    const Tensor shares = call<ReduceGrad>(OptionalTensor(x), at::ones_like(x), c.root, c.op, c.group);
+    return {call<Reduce>(grads[0].mul(shares), c.root, std::string_view("sum"), c.group), Tensor(), Tensor()};
+  }
+};
+
+Tensor Reduce::record(const Tensor& x, int64_t root, std::string_view op, std::string_view group_name) {
+  return ReduceFunction::apply(x, Call{root, std::string(op), std::string(group_name)});
+}
+
+Tensor ReduceGrad::record(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op, std::string_view group_name) {
+  return ReduceGradFunction::apply(g, x, Call{root, std::string(op), std::string(group_name)});
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchops, library) {
+  define<Reduce>(library, "(Tensor x, int root, str op, str group_name) -> Tensor");
+  define<ReduceGrad>(library, "(Tensor? x, Tensor out_grad, int root, str op, str group_name) -> Tensor");
+}
+
+}  // namespace torchops

@@ -1,0 +1,166 @@
+#include "ops/reductions/passes.h"
+
+#include <ATen/WrapDimUtilsMulti.h>
+#include <ATen/ops/amax.h>
+#include <ATen/ops/amin.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mean.h>
+#include <ATen/ops/nansum.h>
+#include <ATen/ops/sum.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "ops/support/planning.h"
+
+#ifdef TORCHOPS_CUDA
+#include <c10/cuda/CUDAStream.h>
+
+#include "strided/reduce/kernels.h"
+#endif
+
+namespace torchops {
+
+using namespace strided;
+using namespace strided::reduce;
+
+Dims::Dims(const char* op, at::IntArrayRef dim, Sizes sizes, bool keepdim) : sizes_(sizes.vec()), keepdim_(keepdim) {
+  try {
+    reduced_ = at::dim_list_to_bitset(dim.empty() ? at::OptionalIntArrayRef() : dim, sizes.size());
+  } catch (c10::Error& error) {
+    TORCH_RETHROW(error, "torchops.", op, ": dim ", dim, " of an input ", sizes);
+  }
+}
+
+at::DimVector Dims::list() const {
+  at::DimVector axes;
+  for (size_t d = 0; d < sizes_.size(); ++d) {
+    if (has(d)) axes.push_back(static_cast<int64_t>(d));
+  }
+  return axes;
+}
+
+SizeVector Dims::result_sizes(bool keepdim) const {
+  SizeVector sizes;
+  for (size_t d = 0; d < sizes_.size(); ++d) {
+    if (!has(d) || keepdim) sizes.push_back(has(d) ? 1 : sizes_[d]);
+  }
+  return sizes;
+}
+
+c10::SymInt Dims::length() const {
+  c10::SymInt total = 1;
+  for (const int64_t d : list()) total *= sizes_[d];
+  return total;
+}
+
+c10::SymInt Dims::outputs() const {
+  c10::SymInt total = 1;
+  for (const auto& size : result_sizes(false)) total *= size;
+  return total;
+}
+
+void Dims::check_result(const char* op, const char* name, const at::Tensor& t) const {
+  const SizeVector sizes = result_sizes();
+  TORCH_CHECK(same_sizes(t.sym_sizes(), sizes), "torchops.", op, ": ", name, " ", t.sym_sizes(), " must have the shape ",
+              Sizes(sizes), " of an input ", input_sizes(), " reduced over ", at::IntArrayRef(list()));
+}
+
+at::Tensor Dims::unsqueeze(at::Tensor t) const {
+  if (keepdim_) return t;
+  for (const int64_t d : list()) t = t.unsqueeze(d);
+  return t;
+}
+
+namespace {
+
+Reduction describe_pass(const Pass& pass, const at::Tensor& full) {
+  Axes<5> axes;
+  int64_t out_stride = 1;
+  int64_t grad_dim = pass.grad.defined() ? pass.grad.dim() : 0;
+  for (int64_t d = full.dim() - 1; d >= 0; --d) {
+    const bool reduced = pass.dims.has(d);
+    if (!reduced || pass.dims.keepdim()) --grad_dim;
+    const int64_t dense = pass.layout[d].expect_int();
+    axes.push_back({full.size(d),
+                    {pass.x.defined() ? pass.x.stride(d) : dense, dense, reduced ? 0 : out_stride,
+                     reduced || !pass.grad.defined() ? 0 : pass.grad.stride(grad_dim), 0}});
+    if (!reduced) out_stride *= full.size(d);
+  }
+  return {*engine_type(full.scalar_type()), std::move(axes), alignment(pass.x.defined() ? pass.x : full)};
+}
+
+// Plans a pass over `full`, which has the input's shape, and hands it to the device's side.
+template <class Planner, class OnCpu, class OnCuda>
+void run(const Pass& pass, const at::Tensor& full, const char* result, Planner planner, OnCpu on_cpu,
+         [[maybe_unused]] OnCuda on_cuda) {
+  if (!needs_plan(full)) return;
+  const Reduction r = describe_pass(pass, full);
+  const Plan plan = planner(r, target_for(full));
+  if (full.is_meta()) {
+    Summary summary = summarize(r, plan);
+    if (pass.record.defined()) summary.detail += c10::str(", record of ", pass.record.numel(), " bytes");
+    return report(result, summary);
+  }
+  Buffers buffers{address(pass.x), address(pass.out), address(pass.record), address(pass.grad), address(pass.dx)};
+  if (full.is_cpu()) return on_cpu(r, buffers);
+#ifdef TORCHOPS_CUDA
+  const c10::DeviceGuard guard(full.device());
+  at::Tensor scratch;
+  if (plan.splits > 1) scratch = at::empty({scratch_bytes(r, plan)}, full.options().dtype(at::kByte));
+  buffers.scratch = address(scratch);
+  on_cuda(r, plan, buffers, c10::cuda::getCurrentCUDAStream().stream());
+#endif
+}
+
+Plan plain_gather(const Reduction& r, const Target& target) { return plan_gather(r, target); }
+
+}  // namespace
+
+// The CUDA sides are generic lambdas, so a CPU-only build never looks up the kernels that they name.
+
+void run_sum(const Pass& pass, SumKind kind) {
+  const at::Tensor& x = pass.x;
+  const bool records = pass.record.defined();
+  const auto planner = [&](const Reduction& r, const Target& target) { return plan_gather(r, target, records && !x.is_complex()); };
+  const auto on_cpu = [&](const Reduction& r, const Buffers& buffers) {
+    at::Tensor out = pass.out;
+    const at::DimVector dims = pass.dims.list();
+    if (kind == SumKind::sum) at::sum_out(out, x, dims, pass.dims.keepdim(), out.scalar_type());
+    if (kind == SumKind::mean) at::mean_out(out, x, dims, pass.dims.keepdim(), out.scalar_type());
+    if (kind == SumKind::nansum && !x.is_complex()) at::nansum_out(out, x, dims, pass.dims.keepdim(), out.scalar_type());
+    if (kind == SumKind::nansum && x.is_complex()) at::sum_out(out, x.masked_fill(x.isnan(), 0), dims, pass.dims.keepdim());
+    if (records) cpu::mark_nans(r, x.scalar_type(), buffers);
+  };
+  run(pass, x, "out", planner, on_cpu, [&](const auto& r, const Plan& plan, const Buffers& buffers, auto stream) {
+    sum(r, plan, SumOptions{kind == SumKind::nansum, kind == SumKind::mean, pass.out.dtype() != x.dtype()}, buffers, stream);
+    if (records && !plan.marks) mark_nans(r, buffers, stream);
+  });
+}
+
+void run_mark_nans(const Pass& pass) {
+  run(
+      pass, pass.x, "record", plain_gather,
+      [&](const Reduction& r, const Buffers& buffers) { cpu::mark_nans(r, pass.x.scalar_type(), buffers); },
+      [](const auto& r, const Plan& /*plan*/, const Buffers& buffers, auto stream) { mark_nans(r, buffers, stream); });
+}
+
+void run_extremum(const Pass& pass, int sign, Selection selection) {
+  const auto on_cpu = [&](const Reduction& r, const Buffers& buffers) {
+    at::Tensor out = pass.out;
+    if (sign > 0) at::amax_out(out, pass.x, pass.dims.list(), pass.dims.keepdim());
+    if (sign < 0) at::amin_out(out, pass.x, pass.dims.list(), pass.dims.keepdim());
+    if (pass.record.defined()) cpu::find_ties(r, out.scalar_type(), selection, buffers);
+  };
+  run(pass, pass.x, sign == 0 ? "record" : "out", plain_gather, on_cpu,
+      [&](const auto& r, const Plan& plan, const Buffers& buffers, auto stream) {
+        extremum(r, plan, sign, selection, buffers, stream);
+      });
+}
+
+void run_spread(const Pass& pass, Selection selection) {
+  run(
+      pass, pass.dx, "dx", plan_spread,
+      [&](const Reduction& r, const Buffers& buffers) { cpu::spread(r, pass.dx.scalar_type(), selection, buffers); },
+      [&](const auto& r, const Plan& plan, const Buffers& buffers, auto stream) { spread(r, plan, selection, buffers, stream); });
+}
+
+}  // namespace torchops

@@ -1,0 +1,69 @@
+// The passes over memory that the reductions are made of, on tensors.
+#pragma once
+
+#include <bitset>
+
+#include "ops/support/tensors.h"
+#include "strided/reduce/plan.h"
+#include "strided/reduce/record.h"
+
+namespace torchops {
+
+using strided::reduce::Selection;
+
+// Which axes of an input are reduced.
+class Dims {
+ public:
+  // Raises as torch does for a repeated or out-of-range axis. No axes means all of them.
+  Dims(const char* op, at::IntArrayRef dim, Sizes sizes, bool keepdim);
+
+  bool has(size_t axis) const { return reduced_[axis]; }
+  bool keepdim() const { return keepdim_; }
+  Sizes input_sizes() const { return sizes_; }
+  at::DimVector list() const;
+  SizeVector result_sizes(bool keepdim) const;
+  SizeVector result_sizes() const { return result_sizes(keepdim_); }
+  c10::SymInt length() const;
+  c10::SymInt outputs() const;
+
+  // Requires a tensor to have the result's shape.
+  void check_result(const char* op, const char* name, const at::Tensor& t) const;
+  // A tensor of the result's shape, with the reduced axes back at size 1.
+  at::Tensor unsqueeze(at::Tensor t) const;
+
+ private:
+  SizeVector sizes_;
+  std::bitset<64> reduced_;
+  bool keepdim_;
+};
+
+// The tensors of one pass; those that it does not use are undefined. `out` is contiguous.
+struct Pass {
+  const Dims& dims;
+  Sizes layout;  // the strides of dx, which also order a record
+  at::Tensor x, out, record, grad, dx;
+};
+
+enum class SumKind : uint8_t { sum, mean, nansum };
+
+// Each does nothing if there are no elements, and only reports its plan for meta tensors.
+
+// x to out, and to the record if there is one.
+void run_sum(const Pass& pass, SumKind kind);
+// x to the record.
+void run_mark_nans(const Pass& pass);
+// x to out, and to the record if there is one. With a sign of 0, x and out to the record.
+void run_extremum(const Pass& pass, int sign, Selection selection);
+// grad and the record to dx.
+void run_spread(const Pass& pass, Selection selection);
+
+// The CPU's loops. Its sums and extrema are ATen's, which already run at memory speed.
+namespace cpu {
+using strided::reduce::Buffers;
+using strided::reduce::Reduction;
+void mark_nans(const Reduction& r, at::ScalarType type, const Buffers& buffers);
+void find_ties(const Reduction& r, at::ScalarType type, Selection selection, const Buffers& buffers);
+void spread(const Reduction& r, at::ScalarType type, Selection selection, const Buffers& buffers);
+}  // namespace cpu
+
+}  // namespace torchops

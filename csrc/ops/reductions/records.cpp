@@ -1,0 +1,205 @@
+#include "ops/reductions/records.h"
+
+#include <ATen/OpMathType.h>
+
+namespace torchops {
+namespace {
+
+using strided::reduce::kMaskLength;
+
+Selective kind_from(int64_t number) {
+  TORCH_CHECK(number >= 0 && number <= static_cast<int64_t>(Selective::min), "torchops: unknown reduction ", number);
+  return static_cast<Selective>(number);
+}
+
+c10::SymInt record_bytes(Selective kind, const Dims& dims) {
+  if (kind == Selective::nansum) return (dims.outputs() * dims.length() + 7) / 8;
+  // At least a word's 1, 2, 4 or 8 bytes, by a formula that puts no guard on a symbolic length.
+  return dims.outputs() * ((dims.length() + 7) / 8 * 2 - 1).min(8).max(1);
+}
+
+Tensor empty_record(Selective kind, const Tensor& x, const Dims& dims) {
+  return at::empty_symint({record_bytes(kind, dims)}, x.options().dtype(at::kByte));
+}
+
+bool record_suffices(Selective kind, const Dims& dims) {
+  return kind == Selective::nansum || TORCH_STATICALLY_KNOWN_TRUE(dims.length().sym_le(kMaskLength));
+}
+
+// The result and the record.
+struct WithRecord {
+  static constexpr const char* name = "_reduce_with_record";
+  static std::tuple<Tensor, Tensor> kernel(const Tensor& x, at::IntArrayRef dim, bool keepdim, int64_t number, Sizes layout,
+                                           OptionalType dtype) {
+    const Selective kind = kind_from(number);
+    const Dims dims(name_of(kind), dim, x.sym_sizes(), keepdim);
+    const Tensor record = empty_record(kind, x, dims);
+    return {kind == Selective::nansum ? sum_kernel(SumKind::nansum, x, dims, dtype, layout, record)
+                                      : extremum_kernel(kind, x, dims, layout, record),
+            record};
+  }
+};
+
+// The record alone, for a result that is given.
+struct RecordOnly {
+  static constexpr const char* name = "_record";
+  static Tensor kernel(const Tensor& x, const OptionalTensor& out, at::IntArrayRef dim, bool keepdim, int64_t number, Sizes layout) {
+    const Selective kind = kind_from(number);
+    const Dims dims(name_of(kind), dim, x.sym_sizes(), keepdim);
+    Tensor record = empty_record(kind, x, dims);
+    if (kind == Selective::nansum) {
+      run_mark_nans({dims, layout, x, {}, record, {}, {}});
+    } else {
+      run_extremum({dims, layout, x, out.value().contiguous(), record, {}, {}}, 0, selection_of(kind));
+    }
+    return record;
+  }
+};
+
+// dx from the incoming gradient and a record. It is linear in the gradient and constant in the rest.
+struct Spread {
+  static constexpr const char* name = "_spread";
+  static Tensor kernel(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out, Sizes sizes,
+                       Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
+    const Selective kind = kind_from(number);
+    const Dims dims(name_of(kind), dim, sizes, keepdim);
+    Tensor dx = at::empty_strided_symint(sizes, layout, g.options());
+    run_spread({dims, layout, x.value_or(Tensor()), out ? out->contiguous() : Tensor(), record, g, dx}, selection_of(kind));
+    return dx;
+  }
+
+  // Each element's share of a gradient of ones.
+  static Tensor weights(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out, Sizes sizes,
+                        Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
+    return call_below_autograd<Spread>(at::ones_symint(g.sym_sizes(), g.options()), record, x, out, sizes, layout, dim, keepdim, number);
+  }
+
+  static Tensor stock(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out, Sizes sizes,
+                      Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
+    const Tensor shares = weights(g, record, x, out, sizes, layout, dim, keepdim, number);
+    return at::where(shares.eq(0), 0, Dims(name, dim, sizes, keepdim).unsqueeze(g)).mul(shares);
+  }
+
+  static Tensor record(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out, Sizes sizes,
+                       Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number);
+};
+
+// The arguments of _spread that follow the gradient, as both Functions keep them.
+struct Saved {
+  Tensor record, x, out;
+  Blueprint input;
+  std::vector<int64_t> dim;
+  bool keepdim;
+  int64_t number;
+
+  void save(AutogradContext* ctx) const {
+    ctx->save_for_backward({record, x, out});
+    input.save(ctx, "x");
+    ctx->saved_data["dim"] = dim;
+    ctx->saved_data["keepdim"] = keepdim;
+    ctx->saved_data["kind"] = number;
+  }
+
+  static Saved load(AutogradContext* ctx) {
+    const variable_list tensors = ctx->get_saved_variables();
+    auto& data = ctx->saved_data;
+    return {tensors[0], tensors[1], tensors[2], Blueprint::load(ctx, "x"), data["dim"].toIntVector(), data["keepdim"].toBool(), data["kind"].toInt()};
+  }
+
+  template <class F>
+  Tensor pass_to(F function, const Tensor& g) const {
+    return function(g, record, if_defined(x), if_defined(out), Sizes(input.sizes), Sizes(input.strides), at::IntArrayRef(dim), keepdim, number);
+  }
+
+  Tensor spread(const Tensor& g) const {
+    return pass_to([](const auto&... args) { return call<Spread>(args...); }, g);
+  }
+};
+
+struct SpreadFunction : torch::autograd::Function<SpreadFunction> {
+  // x and out are inputs so that dx is part of their graph, with a gradient of zero.
+  static Tensor forward(AutogradContext* ctx, const Tensor& g, const OptionalTensor& /*x*/, const OptionalTensor& /*out*/,
+                        const Saved& saved) {
+    saved.save(ctx);
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return saved.spread(g);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const Saved saved = Saved::load(ctx);
+    const Dims dims(Spread::name, saved.dim, saved.input.sizes, saved.keepdim);
+    const Tensor shares = saved.pass_to(Spread::weights, at::empty_symint(dims.result_sizes(), grads[0].options()));
+    const Tensor terms = at::where(shares.eq(0), 0, grads[0]).mul(shares);
+    return {torchops::sum(terms, saved.dim, saved.keepdim), Tensor(), Tensor(), Tensor()};
+  }
+};
+
+Tensor Spread::record(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out, Sizes sizes,
+                      Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
+  const Saved saved{record, x.value_or(Tensor()), out.value_or(Tensor()), {sizes.vec(), layout.vec()}, dim.vec(), keepdim, number};
+  return SpreadFunction::apply(g, x, out, saved);
+}
+
+struct SelectiveFunction : torch::autograd::Function<SelectiveFunction> {
+  static Tensor forward(AutogradContext* ctx, const Tensor& x, Selective kind, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+    Saved saved{{}, {}, {}, blueprint_of(x), dim.vec(), keepdim, static_cast<int64_t>(kind)};
+    auto [out, record] = call_below_autograd<WithRecord>(x, dim, keepdim, saved.number, Sizes(saved.input.strides), dtype);
+    saved.record = record;
+    if (!record_suffices(kind, Dims(name_of(kind), dim, x.sym_sizes(), keepdim))) {
+      saved.x = x;
+      saved.out = out;
+    }
+    saved.save(ctx);
+    ctx->saved_data["dtype"] = x.scalar_type();
+    return out;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const Tensor dx = Saved::load(ctx).spread(as_gradient(grads[0], ctx->saved_data["dtype"].toScalarType()));
+    return {dx, Tensor(), Tensor(), Tensor(), Tensor()};
+  }
+};
+
+// The definition, for torch.func and forward AD.
+Tensor stock_gradient(Selective kind, const Tensor& x, const Tensor& out, const Tensor& g, const Dims& dims) {
+  if (kind == Selective::nansum) return at::where(x.isnan(), 0, dims.unsqueeze(g));
+  const Tensor result = dims.unsqueeze(out);
+  const bool nan_ties = selection_of(kind) == Selection::equal_or_nan;
+  const Tensor ties = nan_ties ? x.eq(result).logical_or(x.isnan().logical_and(result.isnan())) : x.eq(result);
+  const Tensor count = ties.sum(dims.list(), /*keepdim=*/true);
+  if (!x.is_floating_point()) return at::where(ties, dims.unsqueeze(g).div(count.clamp_min(1), "trunc"), 0).to(x.dtype());
+  const Tensor share = dims.unsqueeze(g).to(at::toOpMathType(x.scalar_type())).div(count.clamp_min(1)).to(x.dtype());
+  const Tensor dx = at::where(ties, share, 0);
+  return nan_ties ? dx : at::where(count.eq(0), NAN, dx);
+}
+
+// For operators that autograd calls only from below itself, and whose results it never differentiates.
+template <class Op>
+void define_inner(torch::Library& library, const char* signature) {
+  wiring::define_backends<Op>(library, signature);
+  library.impl(Op::name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+}
+
+}  // namespace
+
+Tensor record_selective(Selective kind, const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+  return SelectiveFunction::apply(x, kind, dim, keepdim, dtype);
+}
+
+Tensor selective_gradient(Selective kind, const Tensor& x, const Tensor& out, const Tensor& out_grad, const Dims& dims) {
+  if (is_transformed(x, out, out_grad)) return stock_gradient(kind, x, out, out_grad, dims);
+  Saved saved{{}, x, out, blueprint_of(x), at::IntArrayRef(dims.list()).vec(), dims.keepdim(), static_cast<int64_t>(kind)};
+  saved.record = call_below_autograd<RecordOnly>(x, if_defined(out), at::IntArrayRef(saved.dim), saved.keepdim, saved.number,
+                                                 Sizes(saved.input.strides));
+  return saved.spread(out_grad);
+}
+
+TORCH_LIBRARY_FRAGMENT(torchops, library) {
+  define_inner<WithRecord>(library, "(Tensor x, int[] dim, bool keepdim, int kind, SymInt[] layout, ScalarType? dtype) -> (Tensor, Tensor)");
+  define_inner<RecordOnly>(library, "(Tensor x, Tensor? out, int[] dim, bool keepdim, int kind, SymInt[] layout) -> Tensor");
+  define<Spread>(library,
+                 "(Tensor out_grad, Tensor record, Tensor? x, Tensor? out, SymInt[] sizes, SymInt[] layout, int[] dim, "
+                 "bool keepdim, int kind) -> Tensor");
+}
+
+}  // namespace torchops

@@ -1,0 +1,42 @@
+// What nansum and the extrema share: a forward that leaves a record, and a backward that spreads by it.
+#pragma once
+
+#include "ops/reductions/passes.h"
+#include "ops/support/operator.h"
+
+namespace torchops {
+
+// The operators whose gradient depends on x. The numbers appear in traced programs, so they never change.
+enum class Selective : int64_t { nansum = 0, amax = 1, amin = 2, max = 3, min = 4 };
+
+constexpr const char* name_of(Selective kind) {
+  constexpr const char* kNames[] = {"nansum", "amax", "amin", "max", "min"};
+  return kNames[static_cast<int64_t>(kind)];
+}
+
+using OptionalType = std::optional<at::ScalarType>;
+
+// The forward kernels. If `record` is defined they fill it too, in the order of `layout`.
+Tensor sum_kernel(SumKind kind, const Tensor& x, const Dims& dims, OptionalType dtype, Sizes layout, const Tensor& record = {});
+Tensor extremum_kernel(Selective kind, const Tensor& x, const Dims& dims, Sizes layout, const Tensor& record = {});
+
+// The forward through its autograd Function.
+Tensor record_selective(Selective kind, const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype = {});
+
+// The gradient from x itself, with no earlier record. `out` is undefined for nansum.
+Tensor selective_gradient(Selective kind, const Tensor& x, const Tensor& out, const Tensor& out_grad, const Dims& dims);
+
+constexpr Selection selection_of(Selective kind) {
+  if (kind == Selective::nansum) return Selection::not_nan;
+  return kind == Selective::amax || kind == Selective::amin ? Selection::equal : Selection::equal_or_nan;
+}
+
+// A gradient in its operand's dtype. A real operand takes the real part.
+inline Tensor as_gradient(const Tensor& g, at::ScalarType type, bool copy = false) {
+  return (g.is_complex() && !c10::isComplexType(type) ? at::real(g) : g).to(type, /*non_blocking=*/false, copy);
+}
+
+// torchops::sum, through the dispatcher, in x's own dtype.
+Tensor sum(const Tensor& x, at::IntArrayRef dim, bool keepdim = false);
+
+}  // namespace torchops

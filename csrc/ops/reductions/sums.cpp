@@ -1,0 +1,139 @@
+// sum, mean and nansum, and their public gradients.
+#include <ATen/OpMathType.h>
+#include <ATen/autocast_mode.h>
+
+#include "ops/reductions/records.h"
+#include "ops/support/planning.h"
+
+namespace torchops {
+namespace {
+
+constexpr const char* kSumNames[] = {"sum", "mean", "nansum"};
+
+Tensor stock_sum(SumKind kind, const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+  if (kind == SumKind::mean) return at::mean(x, dim, keepdim, dtype);
+  if (kind == SumKind::sum) return at::sum(x, dim, keepdim, dtype);
+  return x.is_complex() ? at::sum(at::where(x.isnan(), 0, x), dim, keepdim, dtype) : at::nansum(x, dim, keepdim, dtype);
+}
+
+// A broadcast view of a fresh tensor of the result's size.
+template <SumKind kKind>
+struct BroadcastGrad {
+  static constexpr const char* name = kKind == SumKind::sum ? "sum_grad" : "mean_grad";
+
+  static Tensor kernel(const Tensor& g, Sizes sizes, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+    for (const auto& size : sizes) {
+      TORCH_SYM_CHECK(size.sym_ge(0), "torchops.", name, ": input_sizes ", sizes, " has a negative size");
+    }
+    const Dims dims(name, dim, sizes, keepdim);
+    dims.check_result(name, "out_grad", g);
+    if (g.is_meta() && explaining()) report("dx", {"view", "a broadcast of a tensor of the result's size"});
+    const at::ScalarType type = dtype.value_or(g.scalar_type());
+    const Tensor share = kKind == SumKind::sum ? as_gradient(g, type, /*copy=*/true) : as_gradient(divide(g, type, dims.length().max(1)), type);
+    return dims.unsqueeze(share).expand_symint(sizes);
+  }
+
+  static Tensor divide(const Tensor& g, at::ScalarType type, const c10::SymInt& length) {
+    const auto is_integer = [](at::ScalarType t) { return c10::isIntegralType(t, /*includeBool=*/true); };
+    if (is_integer(g.scalar_type()) && is_integer(type)) return g.to(at::kLong).div(length, "trunc");
+    // ATen divides a half type in fp32 by itself, but has no arithmetic on the 8-bit types.
+    const auto computable = [](at::ScalarType t) { return c10::isFloat8Type(t) ? at::kFloat : t; };
+    return g.to(at::promote_types(computable(g.scalar_type()), computable(type))).div(length);
+  }
+};
+
+template <SumKind kKind>
+struct Sum {
+  static constexpr const char* name = kSumNames[static_cast<int>(kKind)];
+
+  static Tensor kernel(const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+    return sum_kernel(kKind, x, Dims(name, dim, x.sym_sizes(), keepdim), dtype, dense_strides(x));
+  }
+
+  static Tensor stock(const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+    return stock_sum(kKind, x, dim, keepdim, dtype);
+  }
+
+  struct Function : torch::autograd::Function<Function> {
+    static Tensor forward(AutogradContext* ctx, const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+      ctx->saved_data["sizes"] = x.sym_sizes();
+      ctx->saved_data["dim"] = dim;
+      ctx->saved_data["keepdim"] = keepdim;
+      ctx->saved_data["dtype"] = x.scalar_type();
+      return call_below_autograd<Sum>(x, dim, keepdim, dtype);
+    }
+
+    static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+      auto& data = ctx->saved_data;
+      const Tensor dx = BroadcastGrad<kKind>::kernel(grads[0], data["sizes"].toSymIntVector(), data["dim"].toIntVector(),
+                                                     data["keepdim"].toBool(), data["dtype"].toScalarType());
+      return {dx, Tensor(), Tensor(), Tensor()};
+    }
+  };
+
+  static Tensor record(const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+    if constexpr (kKind == SumKind::nansum) {
+      // The record has to mark the NaNs of what is summed, so any real conversion comes first.
+      const at::ScalarType type = dtype.value_or(x.scalar_type());
+      if (!is_blas_type(x.scalar_type()) || !is_blas_type(type)) return stock(x, dim, keepdim, dtype);
+      return record_selective(Selective::nansum, type == at::toOpMathType(x.scalar_type()) ? x : x.to(type), dim, keepdim, dtype);
+    } else {
+      return Function::apply(x, dim, keepdim, dtype);
+    }
+  }
+};
+
+// On a GPU, torch's autocast gives `sum` an fp32 result unless a dtype is named. It leaves the others alone.
+Tensor autocast_sum(const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCUDA);
+  if (!dtype && at::autocast::is_eligible(x, at::kCUDA)) dtype = at::kFloat;
+  return call<Sum<SumKind::sum>>(x, dim, keepdim, dtype);
+}
+
+struct NansumGrad {
+  static constexpr const char* name = "nansum_grad";
+  static Tensor kernel(const Tensor& x, const Tensor& out_grad, at::IntArrayRef dim, bool keepdim) {
+    const Dims dims(name, dim, x.sym_sizes(), keepdim);
+    dims.check_result(name, "out_grad", out_grad);
+    const Tensor g = as_gradient(out_grad, x.scalar_type());
+    check_alike(name, "out_grad", g, "x", x);
+    if (is_blas_type(x.scalar_type())) return selective_gradient(Selective::nansum, x, {}, g, dims);
+    TORCH_CHECK(c10::isIntegralType(x.scalar_type(), /*includeBool=*/true), "torchops.nansum_grad: x cannot be ", x.scalar_type());
+    return g.new_empty_strided_symint(x.sym_sizes(), dense_strides(x)).copy_(dims.unsqueeze(g));
+  }
+};
+
+}  // namespace
+
+Tensor sum_kernel(SumKind kind, const Tensor& x, const Dims& dims, OptionalType dtype, Sizes layout, const Tensor& record) {
+  const at::ScalarType type = dtype.value_or(x.scalar_type());
+  // Integer sums, with their promotion and their refusals, and empty ones are torch's.
+  if (!is_blas_type(type) || TORCH_GUARD_OR_FALSE(x.sym_numel().sym_eq(0))) {
+    return stock_sum(kind, x, dims.list(), dims.keepdim(), dtype);
+  }
+  // Torch converts first and then sums. Widening a half type to fp32 is what the kernels do anyway.
+  const bool direct = is_blas_type(x.scalar_type()) && type == at::toOpMathType(x.scalar_type());
+  Tensor out = at::empty_symint(dims.result_sizes(), x.options().dtype(type));
+  run_sum({dims, layout, direct ? x : x.to(type), out, record, {}, {}}, kind);
+  return out;
+}
+
+Tensor sum(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
+  return call<Sum<SumKind::sum>>(x, dim, keepdim, OptionalType(x.scalar_type()));
+}
+
+TORCH_LIBRARY_FRAGMENT(torchops, library) {
+  constexpr const char* kForward = "(Tensor x, int[1] dim=[], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor";
+  define<Sum<SumKind::sum>>(library, kForward);
+  define<Sum<SumKind::mean>>(library, kForward);
+  define<Sum<SumKind::nansum>>(library, kForward);
+  library.impl("sum", torch::dispatch(c10::DispatchKey::AutocastCUDA, TORCH_FN(autocast_sum)));
+
+  constexpr const char* kBroadcast =
+      "(Tensor out_grad, SymInt[] input_sizes, int[1] dim=[], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor";
+  define_composite<BroadcastGrad<SumKind::sum>>(library, kBroadcast);
+  define_composite<BroadcastGrad<SumKind::mean>>(library, kBroadcast);
+  define_composite<NansumGrad>(library, "(Tensor x, Tensor out_grad, int[1] dim=[], bool keepdim=False) -> Tensor");
+}
+
+}  // namespace torchops

@@ -1,0 +1,160 @@
+#include "ops/solve/substitute.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty_like.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "ops/products/contract.h"
+#include "ops/support/planning.h"
+
+#ifdef TORCHOPS_CUDA
+#include <c10/cuda/CUDAStream.h>
+
+#include "strided/trsm/kernels.h"
+#endif
+
+namespace torchops {
+namespace {
+
+using namespace strided;
+using namespace strided::trsm;
+
+System describe_systems(const Systems& t) {
+  const at::Tensor& full = t.x.defined() ? t.x : t.y;
+  // A solution that is not kept is planned as if it were laid out like y.
+  const at::Tensor* tensors[] = {&t.m, &t.b, &full, &t.y, &t.dm};
+  const auto axis = [&](int64_t back, int64_t size, std::initializer_list<int> operands) {
+    Axis<5> result{size, {}};
+    for (const int i : operands) {
+      const at::Tensor& tensor = *tensors[i];
+      if (tensor.defined() && back <= tensor.dim() && tensor.size(-back) != 1) result.stride[i] = tensor.stride(-back);
+    }
+    return result;
+  };
+  System s{*engine_type(full.scalar_type()),
+           axis(2, t.m.size(-1), {M, B, X, Y, DM}),
+           axis(1, t.m.size(-1), {M, DM}),
+           {axis(1, full.size(-1), {B, X, Y})},
+           {},
+           t.upper,
+           t.unit,
+           t.conj,
+           t.dm.defined()};
+  for (int64_t back = 3; back <= full.dim(); ++back) {
+    const Axis<5> outer = axis(back, full.size(-back), {M, B, X, Y, DM});
+    (outer.stride[M] == 0 && outer.stride[DM] == 0 ? s.columns : s.batch).push_back(outer);
+  }
+  return s;
+}
+
+Buffers buffers_of(const Systems& t) {
+  return {t.m.const_data_ptr(), t.b.const_data_ptr(), address(t.x), address(t.y), address(t.dm)};
+}
+
+void execute(const Plan& plan, const Systems& t, const Target& target);
+
+// Solves in place in x: the half that depends on nothing, then the other less that one's contribution.
+void execute_blocked(int64_t split, const Systems& t, const Target& target) {
+  if (!t.b.is_same(t.x)) t.x.copy_(t.b);
+  const int64_t n = t.m.size(-1);
+  using Range = std::pair<int64_t, int64_t>;
+  const Range head = t.upper ? Range(n - split, n) : Range(0, split);
+  const Range tail = t.upper ? Range(0, n - split) : Range(split, n);
+  const auto rows = [](const at::Tensor& tensor, Range range) { return tensor.slice(-2, range.first, range.second); };
+  const auto block = [&](Range down, Range across) { return rows(t.m, down).slice(-1, across.first, across.second); };
+  const auto solve_part = [&](Range range, const at::Tensor& x) {
+    const Systems part{block(range, range), x, x, {}, {}, t.upper, t.unit, t.conj};
+    execute(plan(describe_systems(part), target), part, target);
+  };
+  const at::Tensor solved = rows(t.x, head);
+  const at::Tensor remaining = rows(t.x, tail);
+  const at::Tensor coupling = block(tail, head);
+  solve_part(head, solved);
+  Matrices left = Matrices::of(coupling, "a");
+  left.conj = t.conj;
+  contract(left, Matrices::of(solved, "x"), Matrices::of(remaining, "x"), {-1, 1, remaining});
+  solve_part(tail, remaining);
+}
+
+void execute(const Plan& plan, const Systems& t, const Target& target) {
+  if (plan.route == Route::blocked) return execute_blocked(plan.split, t, target);
+  if (plan.route == Route::lapack) return cpu::substitute_by_lapack(t, plan.core);
+  if (t.m.is_cpu()) return cpu::substitute_by_loops(plan.core, t.m.scalar_type(), buffers_of(t));
+#ifdef TORCHOPS_CUDA
+  const auto run = plan.route == Route::threads  ? run_threads
+                   : plan.route == Route::lanes  ? run_lanes
+                   : plan.route == Route::panels ? run_panels
+                                                 : run_reference;
+  run(plan, buffers_of(t), c10::cuda::getCurrentCUDAStream());
+#endif
+}
+
+// The triangle of dm' = -x y^H as matrix products, leaving out the large blocks that lie outside it.
+void multiply_triangle(const at::Tensor& x, const at::Tensor& y, const at::Tensor& gradient, bool lower) {
+  const auto product = [](const at::Tensor& left, const at::Tensor& right, const at::Tensor& out) {
+    contract(Matrices::of(left, "db"), Matrices::of(right, "out").adjoint(), Matrices::of(out, "da"), {-1, 0, {}});
+  };
+  // Smaller blocks than this would not fill a GPU.
+  const int64_t n = gradient.size(-1);
+  if (gradient.is_meta() || n < 256 || gradient.numel() < int64_t{4} << 20) return product(x, y, gradient);
+  const auto half = [&](const at::Tensor& t, int64_t dim, bool second) {
+    const int64_t split = round_up(n / 2, 64);
+    return second ? t.slice(dim, split, n) : t.slice(dim, 0, split);
+  };
+  product(half(x, -2, lower), half(y, -2, !lower), half(half(gradient, -2, lower), -1, !lower));
+  for (const bool second : {false, true}) {
+    multiply_triangle(half(x, -2, second), half(y, -2, second), half(half(gradient, -2, second), -1, second), lower);
+  }
+}
+
+void form_gradient(const Systems& t, const Target& target) {
+  System s = describe_systems(t);
+  s.collapse_axes();
+  if (has_outer_kernel(s, target)) {
+    if (t.m.is_meta()) return report("da", {"outer", "only the triangle is computed"});
+#ifdef TORCHOPS_CUDA
+    return run_outer(s, buffers_of(t), c10::cuda::getCurrentCUDAStream());
+#endif
+  }
+  multiply_triangle(t.x, t.y, t.dm.mT(), t.upper);
+  if (t.m.is_meta()) return;
+  // ATen masks in place only what is stored by rows, with its batch axes in order.
+  const at::Tensor stored = raw_view(t.dm, {t.dm.numel() / (s.order() * s.order()), s.order(), s.order()},
+                                     {s.order() * s.order(), s.order(), 1});
+  const int64_t inner = std::min(t.dm.stride(-1), t.dm.stride(-2));
+  const bool packed = inner == 1 && std::max(t.dm.stride(-1), t.dm.stride(-2)) == s.order();
+  const at::Tensor& masked = packed ? stored : t.dm;
+  const bool upper = packed && t.dm.stride(-1) != 1 ? !t.upper : t.upper;
+  upper ? masked.triu_(t.unit ? 1 : 0) : masked.tril_(t.unit ? -1 : 0);
+}
+
+}  // namespace
+
+void substitute(Systems systems, const char* name, int64_t copied_bytes) {
+  const at::Tensor full = systems.x.defined() ? systems.x : systems.y;
+  if (!needs_plan(full)) return;
+  Target target = target_for(full);
+  // Only BLAS plans can run on the CPU as they were made for a GPU.
+  if (full.is_cpu()) target.cuda = false;
+  const c10::DeviceGuard guard(full.device());
+  // Permission to multiply in TF32 is not permission to solve in it.
+  const at::NoTF32Guard full_precision;
+  Plan chosen = plan(describe_systems(systems), target);
+  const bool needs_scratch = !systems.x.defined() && !chosen.fused;
+  if (needs_scratch) {
+    systems.x = at::empty_like(full);
+    chosen = plan(describe_systems(systems), target);
+  }
+  if (full.is_meta()) {
+    Summary summary = summarize(chosen);
+    summary.copied_bytes = copied_bytes;
+    summary.scratch_bytes = copied_bytes + (needs_scratch ? full.numel() * full.element_size() : 0);
+    report(name, summary);
+    if (chosen.fused) report("da", {summary.route, "in the same kernel"});
+  } else {
+    execute(chosen, systems, target);
+  }
+  if (systems.dm.defined() && !chosen.fused) form_gradient(systems, target);
+}
+
+}  // namespace torchops

@@ -1,0 +1,24 @@
+// Runs a batch of triangular systems on tensors: describes it, plans it, and executes the plan.
+#pragma once
+
+#include "ops/support/tensors.h"
+#include "strided/trsm/plan.h"
+
+namespace torchops {
+
+// m x = b, and optionally dm as in strided/trsm/plan.h. All are views with the matrix on the left, in one dtype
+// that is not a half type. Their batch axes broadcast to b's and m's together, which x and y have in full.
+struct Systems {
+  at::Tensor m, b, x, y, dm;
+  bool upper, unit, conj;
+};
+
+// Fills x, and dm if it is defined. x may be undefined if only dm is wanted. `name` is x's, for explain.
+void substitute(Systems systems, const char* name, int64_t copied_bytes);
+
+namespace cpu {
+void substitute_by_loops(const strided::trsm::System& s, at::ScalarType type, const strided::trsm::Buffers& buffers);
+void substitute_by_lapack(const Systems& systems, const strided::trsm::System& s);
+}  // namespace cpu
+
+}  // namespace torchops

@@ -1,0 +1,41 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
+#include "strided/device/scalar.cuh"
+
+namespace strided {
+
+// T has 4, 8 or 16 bytes. Before compute capability 8.0 this is an ordinary copy.
+template <class T>
+STRIDED_INLINE void copy_async(T* shared, const T* global) {
+  __pipeline_memcpy_async(shared, global, sizeof(T));
+}
+
+// Waits for this thread's copies. Other threads see them after a barrier.
+STRIDED_INLINE void wait_for_copies() {
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+}
+
+// The whole block copies a span that may start anywhere, in 16-byte pieces, and waits for it. `shared` needs one
+// vector to spare, because the copy keeps the span's misalignment. Returns where the span starts.
+template <class T>
+STRIDED_INLINE T* stage_span(T* shared, const T* global, int elements) {
+  constexpr int V = kPerVector<T>;
+  const int skew = reinterpret_cast<uintptr_t>(global) % kVectorBytes / sizeof(T);
+  T* start = shared + skew;
+  for (int i = threadIdx.x * V - skew; i < elements; i += blockDim.x * V) {
+    if (i >= 0 && i + V <= elements) {
+      __pipeline_memcpy_async(start + i, global + i, kVectorBytes);
+    } else {
+      for (int j = max(i, 0); j < min(i + V, elements); ++j) start[j] = global[j];
+    }
+  }
+  wait_for_copies();
+  __syncthreads();
+  return start;
+}
+
+}  // namespace strided

@@ -1,0 +1,67 @@
+// A reduction, and the plans for its two directions: gathering x into a result, and spreading a gradient over x.
+#pragma once
+
+#include "strided/layout.h"
+#include "strided/target.h"
+
+namespace strided::reduce {
+
+// Positions in an axis's strides.
+constexpr int X = 0;
+constexpr int DENSE = 1;     // the gradient of x, which is dense; also the order of a record's bits
+constexpr int OUT = 2;       // the result and its record; 0 on a reduced axis
+constexpr int GRAD = 3;      // the incoming gradient
+constexpr int POSITION = 4;  // an element's place among those of its result; 0 on a kept axis
+
+struct Reduction {
+  // Takes the axes in any order, with POSITION unset. There must be at least one element.
+  Reduction(Dtype type, Axes<5> all, int x_alignment);
+
+  Dtype dtype;
+  Axes<5> axes;  // in DENSE order
+  Axes<5> kept, reduced;
+  int alignment;  // of x, in bytes
+
+  int64_t outputs() const { return count(kept); }
+  int64_t length() const { return count(reduced); }
+  bool inner_is_reduced() const { return first(axes).stride[OUT] == 0; }
+  bool x_is_dense() const;
+  // Whether x splits into aligned vectors of `width` elements along the innermost axis.
+  bool x_has_vectors(int64_t width) const;
+};
+
+enum class Route : uint8_t {
+  rows,        // the innermost axis is reduced: some lanes walk each row in vectors
+  short_rows,  // the same with short or odd rows: a block stages many, and a thread takes one
+  columns,     // a thread owns a few results and steps along the reduced axes; takes any strides
+  reference,   // the definition, a thread per result or per element
+  loops,       // the CPU's
+};
+
+// Elements that a thread takes in at once. A byte of a NaN record covers one such group.
+constexpr int kGroup = 8;
+constexpr int kThreads = 256;
+constexpr int kStateBytes = 24;  // the most that a partial result takes
+
+struct Plan {
+  Route route = Route::reference;
+  int width = 1;        // columns: adjacent results per thread
+  int lanes = 1;        // threads that share one result; in short_rows, threads in a block
+  int64_t rows = 0;     // short_rows: per block
+  int64_t groups = 0;   // of one result, in all
+  int64_t stretch = 0;  // groups that one set of lanes takes
+  int64_t splits = 1;   // stretches; if there are several, each leaves a partial result
+  bool marks = false;   // the pass also writes the NaN record
+};
+
+// `marking` asks for the NaN record to be written in the same pass, where the layout allows.
+Plan plan_gather(const Reduction& r, const Target& target, bool marking = false);
+Plan plan_spread(const Reduction& r, const Target& target);
+
+inline int64_t scratch_bytes(const Reduction& r, const Plan& plan) {
+  return plan.splits > 1 ? plan.splits * r.outputs() * kStateBytes : 0;
+}
+
+Summary summarize(const Reduction& r, const Plan& plan);
+
+}  // namespace strided::reduce

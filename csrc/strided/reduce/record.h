@@ -1,0 +1,99 @@
+// What a forward pass leaves so that backward need not read x.
+//
+// nansum leaves one bit per element, in DENSE order, set for a NaN.
+//
+// An extremum leaves one word per result. Up to 64 elements, it is a mask of the positions that tie. Past that it
+// packs their count, the first and the last, so x is read only between those two, and only if there are more.
+// A word with no ties means a NaN result whose gradient is NaN.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define STRIDED_SHARED __host__ __device__ __forceinline__
+#else
+#define STRIDED_SHARED inline
+#endif
+
+namespace strided::reduce {
+
+constexpr int64_t kMaskLength = 64;
+
+struct Ties {
+  int64_t count = 0;
+  int64_t first = 0, last = 0;  // bounds on their positions
+};
+
+class TieFormat {
+ public:
+  TieFormat() = default;
+  explicit TieFormat(int64_t length) : is_mask_(length <= kMaskLength) {
+    while (bytes_ < 8 && int64_t{8} * bytes_ < length) bytes_ *= 2;
+    while (length >> count_bits_ != 0) ++count_bits_;
+    position_bits_ = (64 - count_bits_) / 2 < count_bits_ ? (64 - count_bits_) / 2 : count_bits_;
+  }
+
+  STRIDED_SHARED bool is_mask() const { return is_mask_; }
+
+  // Past 2^21 elements the positions lose this many low bits.
+  STRIDED_SHARED int coarseness() const { return count_bits_ - position_bits_; }
+
+  // The positions have been made coarse already.
+  STRIDED_SHARED uint64_t pack(uint64_t count, uint64_t first, uint64_t last) const {
+    return count == 0 ? 0 : ((last << position_bits_ | first) << count_bits_) | count;
+  }
+
+  STRIDED_SHARED Ties unpack(uint64_t word) const {
+    const uint64_t positions = word >> count_bits_;
+    const auto first = static_cast<int64_t>(positions & ((uint64_t{1} << position_bits_) - 1));
+    const auto last = static_cast<int64_t>(positions >> position_bits_);
+    return {static_cast<int64_t>(word & ((uint64_t{1} << count_bits_) - 1)), first << coarseness(),
+            ((last + 1) << coarseness()) - 1};
+  }
+
+  // Whether `first` and `last` are all of the ties.
+  STRIDED_SHARED bool is_complete(const Ties& ties) const { return ties.count <= 2 && coarseness() == 0; }
+
+  STRIDED_SHARED void store(void* record, int64_t index, uint64_t word) const {
+    if (bytes_ == 1) static_cast<uint8_t*>(record)[index] = static_cast<uint8_t>(word);
+    if (bytes_ == 2) static_cast<uint16_t*>(record)[index] = static_cast<uint16_t>(word);
+    if (bytes_ == 4) static_cast<uint32_t*>(record)[index] = static_cast<uint32_t>(word);
+    if (bytes_ == 8) static_cast<uint64_t*>(record)[index] = word;
+  }
+
+  STRIDED_SHARED uint64_t load(const void* record, int64_t index) const {
+    if (bytes_ == 1) return static_cast<const uint8_t*>(record)[index];
+    if (bytes_ == 2) return static_cast<const uint16_t*>(record)[index];
+    if (bytes_ == 4) return static_cast<const uint32_t*>(record)[index];
+    return static_cast<const uint64_t*>(record)[index];
+  }
+
+ private:
+  bool is_mask_ = true;
+  int bytes_ = 1, count_bits_ = 0, position_bits_ = 0;
+};
+
+// The memory of one pass. Which of these a pass uses, it says itself.
+struct Buffers {
+  const void* x = nullptr;
+  void* out = nullptr;
+  void* record = nullptr;
+  const void* grad = nullptr;
+  void* dx = nullptr;
+  void* scratch = nullptr;
+};
+
+struct SumOptions {
+  bool skips_nan = false;
+  bool averages = false;
+  bool wide_result = false;  // the result is in the accumulator type
+};
+
+// What a record describes.
+enum class Selection : uint8_t {
+  not_nan,     // nansum
+  equal,       // amax and amin: a NaN result equals nothing
+  equal_or_nan // max and min: NaNs tie with one another
+};
+
+}  // namespace strided::reduce

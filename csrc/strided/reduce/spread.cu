@@ -1,0 +1,255 @@
+// The backward routes. Each writes all of dx once, in vectors, and reads x only where the record falls short.
+#include "strided/device/span.cuh"
+#include "strided/reduce/selector.cuh"
+
+namespace strided::reduce {
+namespace {
+
+template <class T>
+struct Params {
+  Selector<T> selector;
+  T* dx;
+  Indexer<5> outer;    // rows: all but the line; otherwise the kept axes, in units of a thread's width
+  Indexer<2> reduced;  // columns: X and DENSE
+  int64_t inner[5];    // the innermost axis's strides
+  int64_t line, teams, length;
+  Plan plan;
+  Divisor64 divisor;  // rows: stretches per line; columns: teams
+  int lane_bits;
+  bool x_has_vectors;
+};
+
+template <class T, int V, class Share>
+STRIDED_INLINE void store_selected(T* to, Share share_if_selected) {
+  Vector<T, V> vector;
+#pragma unroll
+  for (int v = 0; v < V; ++v) vector.at[v] = share_if_selected(v);
+  *reinterpret_cast<Vector<T, V>*>(to) = vector;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) spread_rows_kernel(const __grid_constant__ Params<T> p) {
+  constexpr int V = kPerVector<T>, kVectors = 4;
+  const Selector<T>& s = p.selector;
+  int64_t line = global_thread() >> p.lane_bits;
+  const int64_t stretch = p.divisor.split(line);
+  if (line >= p.teams) return;
+  const Offsets<5> base = p.outer(line);
+  const auto entry = s.entry(base[OUT], base[GRAD]);
+
+  // The thread's vectors are aligned in dx, so the first and last of a line may be partial.
+  const int step = p.plan.lanes * V;
+  const int64_t origin = (stretch * p.plan.stretch + (threadIdx.x & (p.plan.lanes - 1))) * V - (base[DENSE] & (V - 1));
+  const auto start_of = [&](int u) { return max(origin + u * step, int64_t{0}); };
+  const auto valid_of = [&](int u) { return static_cast<int>(min(origin + u * step + V, p.line) - start_of(u)); };
+  unsigned hits[kVectors] = {};
+  if (s.needs_x(entry, base[POSITION] + origin, kVectors * step)) {
+    T values[kVectors][V] = {};
+    const T result = s.out[base[OUT]];
+#pragma unroll
+    for (int u = 0; u < kVectors; ++u) {
+      const T* from = s.x + base[X] + start_of(u) * p.inner[X];
+      if (valid_of(u) == V && p.inner[X] == 1 && reinterpret_cast<uintptr_t>(from) % kVectorBytes == 0) {
+        load_vectors(values[u], from);
+      } else {
+#pragma unroll
+        for (int v = 0; v < V; ++v) values[u][v] = v < valid_of(u) ? from[v * p.inner[X]] : T{};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kVectors * V; ++i) hits[i / V] |= s.ties_with(values[i / V][i % V], result) ? 1U << i % V : 0;
+  } else {
+#pragma unroll
+    for (int u = 0; u < kVectors; ++u) {
+      if (valid_of(u) > 0) hits[u] = s.hits(entry, base[POSITION] + start_of(u), base[DENSE] + start_of(u), valid_of(u));
+    }
+  }
+#pragma unroll
+  for (int u = 0; u < kVectors; ++u) {
+    T* to = p.dx + base[DENSE] + start_of(u);
+    const auto share = [&](int v) { return hits[u] >> v & 1 ? entry.share : T{}; };
+    if (valid_of(u) == V) {
+      store_selected<T, V>(to, share);
+    } else {
+      for (int v = 0; v < valid_of(u); ++v) to[v] = share(v);
+    }
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) spread_short_rows_kernel(const __grid_constant__ Params<T> p) {
+  constexpr int V = kPerVector<T>;
+  const Selector<T>& s = p.selector;
+  const int64_t first_row = blockIdx.x * p.plan.rows, first = first_row * p.length;
+  const int rows = min(p.plan.rows, p.teams - first_row), length = p.length, elements = rows * length;
+  T* span = shared_memory<T>();
+
+  // Only rows longer than a mask can need x, and a thread has one of those at most.
+  bool compares = false;
+  if (!s.by_bits() && !s.format.is_mask()) {
+    const Offsets<5> base = p.outer(first_row + min(int(threadIdx.x), rows - 1));
+    compares = s.needs_x(s.entry(base[OUT], base[GRAD]), 0, length);
+  }
+  const bool staged = __syncthreads_or(compares);
+  if (staged) {
+    span = stage_span(span, s.x + first, elements);
+  } else {
+    for (int i = threadIdx.x * V; i < elements; i += blockDim.x * V) *reinterpret_cast<Vector<T, V>*>(span + i) = {};
+    __syncthreads();
+  }
+
+#pragma unroll 2
+  for (int row = threadIdx.x; row < rows; row += blockDim.x) {
+    const Offsets<5> base = p.outer(first_row + row);
+    const auto entry = s.entry(base[OUT], base[GRAD]);
+    T* line = span + row * length;
+    if (compares) {
+      const T result = s.out[base[OUT]];
+#pragma unroll 8
+      for (int i = 0; i < length; ++i) line[i] = s.ties_with(line[i], result) ? entry.share : T{};
+      continue;
+    }
+    for (int i = 0; i < (staged ? length : 0); ++i) line[i] = T{};
+    const int run = s.by_bits() ? kGroup : 32;
+    for (int position = 0; position < length; position += run) {
+      unsigned hits = s.hits(entry, position, base[DENSE] + position, min(run, length - position));
+      for (; hits != 0; hits &= hits - 1) line[position + __ffs(hits) - 1] = entry.share;
+    }
+  }
+  __syncthreads();
+
+  const int vectors = span == shared_memory<T>() ? elements / V : 0;
+  for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
+    reinterpret_cast<Vector<T, V>*>(p.dx + first)[i] = reinterpret_cast<const Vector<T, V>*>(span)[i];
+  }
+  for (int i = vectors * V + threadIdx.x; i < elements; i += blockDim.x) p.dx[first + i] = span[i];
+}
+
+template <class T, int V>
+__global__ void __launch_bounds__(kThreads) spread_columns_kernel(const __grid_constant__ Params<T> p) {
+  const Selector<T>& s = p.selector;
+  int64_t position = global_thread();
+  const Offsets<5> base = p.outer(p.divisor.split(position));
+  position *= p.plan.stretch;
+  if (position >= p.length) return;
+  const int n = min(p.plan.stretch, p.length - position);
+
+  T shares[V];
+  unsigned hits[V] = {}, compared = 0;
+#pragma unroll
+  for (int v = 0; v < V; ++v) {
+    const auto entry = s.entry(base[OUT] + v * p.inner[OUT], base[GRAD] + v * p.inner[GRAD]);
+    shares[v] = entry.share;
+    if (s.needs_x(entry, position, n)) {
+      compared |= 1U << v;
+    } else if (!s.by_bits()) {
+      hits[v] = s.ties(entry, position, n);
+    }
+  }
+
+  T results[V] = {};
+#pragma unroll
+  for (int v = 0; v < V; ++v) {
+    if (compared >> v & 1) results[v] = s.out[base[OUT] + v * p.inner[OUT]];
+  }
+  constexpr int kInFlight = 4;
+  for (int i = 0; i < n; i += kInFlight) {
+    Offsets<2> offsets[kInFlight];
+    unsigned row_hits[kInFlight] = {};  // by column
+#pragma unroll
+    for (int u = 0; u < kInFlight; ++u) offsets[u] = p.reduced(position + min(i + u, n - 1));
+    if (s.by_bits()) {
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) row_hits[u] = s.numbers(base[DENSE] + offsets[u][DENSE], V);
+    } else if (compared != 0) {
+      T values[kInFlight][V];
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) {
+        const T* from = s.x + base[X] + offsets[u][X];
+        if (p.x_has_vectors) {
+          load_vectors(values[u], from);
+        } else {
+#pragma unroll
+          for (int v = 0; v < V; ++v) values[u][v] = from[v * p.inner[X]];
+        }
+      }
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) {
+#pragma unroll
+        for (int v = 0; v < V; ++v) row_hits[u] |= s.ties_with(values[u][v], results[v]) ? compared & 1U << v : 0;
+      }
+    }
+#pragma unroll
+    for (int u = 0; u < kInFlight; ++u) {
+      if (i + u >= n) break;
+      store_selected<T, V>(p.dx + base[DENSE] + offsets[u][DENSE],
+                           [&](int v) { return (hits[v] & 1U << u | row_hits[u] & 1U << v) != 0 ? shares[v] : T{}; });
+    }
+#pragma unroll
+    for (unsigned& bits : hits) bits >>= kInFlight;
+  }
+}
+
+template <class T>
+struct ElementParams {
+  Selector<T> selector;
+  T* dx;
+  Nest<4> nest;  // X, OUT, GRAD, POSITION
+  int rank;
+  int64_t elements;
+};
+
+template <class T>
+__global__ void spread_reference_kernel(const __grid_constant__ ElementParams<T> p) {
+  const Selector<T>& s = p.selector;
+  const int64_t dense = global_thread();
+  if (dense >= p.elements) return;
+  const auto [x, out, grad, position] = p.nest(0, p.rank, dense).at;
+  const auto entry = s.entry(out, grad);
+  const bool hit = s.needs_x(entry, position, 1) ? s.ties_with(s.x[x], s.out[out]) : s.hits(entry, position, dense, 1);
+  p.dx[dense] = hit ? entry.share : T{};
+}
+
+template <class T>
+void spread_as(const Reduction& r, const Plan& plan, Selection selection, const Buffers& buffers, cudaStream_t stream) {
+  const Selector<T> selector(r, selection, buffers);
+  T* dx = static_cast<T*>(buffers.dx);
+  if (plan.route == Route::reference) {
+    const Axes<4> axes = project(r.axes, X, OUT, GRAD, POSITION);
+    return launch_flat(spread_reference_kernel<T>, count(axes), stream,
+                       {selector, dx, Nest<4>(axes), static_cast<int>(axes.size()), count(axes)});
+  }
+  const Axis<5> inner = first(r.axes);
+  const Axes<5> outer = plan.route == Route::rows ? rest(r.axes) : in_vectors(r.kept, plan.width);
+  const int64_t stretches = plan.route == Route::short_rows ? 1 : ceil_div(plan.groups, plan.stretch);
+  Params<T> p{selector,
+              dx,
+              Indexer<5>(outer),
+              Indexer<2>(project(r.reduced, X, DENSE)),
+              {},
+              inner.size,
+              count(outer),
+              r.length(),
+              plan,
+              Divisor64(plan.route == Route::rows ? stretches : count(outer)),
+              log2_of(plan.lanes),
+              r.x_has_vectors(plan.width)};
+  std::copy(inner.stride.begin(), inner.stride.end(), p.inner);
+  if (plan.route == Route::short_rows) {
+    return launch(spread_short_rows_kernel<T>, ceil_div(p.teams, plan.rows), plan.lanes,
+                  plan.rows * p.length * sizeof(T) + kVectorBytes, stream, p);
+  }
+  const auto kernel = plan.route == Route::rows ? spread_rows_kernel<T>
+                      : plan.width > 1          ? spread_columns_kernel<T, kPerVector<T>>
+                                                : spread_columns_kernel<T, 1>;
+  launch_flat(kernel, p.teams * stretches * plan.lanes, stream, p);
+}
+
+}  // namespace
+
+void spread(const Reduction& r, const Plan& plan, Selection selection, const Buffers& buffers, cudaStream_t stream) {
+  const auto run = [&](auto zero) { spread_as<decltype(zero)>(r, plan, selection, buffers, stream); };
+  selection == Selection::not_nan ? dispatch_floating(r.dtype, run) : dispatch_ordered(r.dtype, run);
+}
+
+}  // namespace strided::reduce

@@ -1,0 +1,112 @@
+// sum, mean and nansum.
+#include "strided/reduce/gather.cuh"
+
+namespace strided::reduce {
+namespace {
+
+template <class T>
+STRIDED_INLINE uint8_t nan_bits(const Group<T>& values) {
+  unsigned bits = 0;
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) bits |= is_nan(widen(values[i])) ? 1U << i : 0;
+  return bits;
+}
+
+template <class T, bool kWritesRecord>
+struct Sum {
+  using Element = T;
+  using State = Wide<T>;
+  static constexpr bool kMarks = kWritesRecord;
+
+  void* out;
+  uint8_t* record;
+  SumOptions options;
+  double length;
+
+  STRIDED_INLINE State start(int64_t) const { return {}; }
+  STRIDED_INLINE T pad(T) const { return {}; }
+  STRIDED_INLINE State merge(State a, State b) const { return a + b; }
+  STRIDED_INLINE void mark(const Group<T>& values, int64_t dense) const { record[dense >> 3] = nan_bits(values); }
+
+  STRIDED_INLINE void absorb(State& state, const Group<T>& values, int, int64_t) const {
+    State v[kGroup];
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) v[i] = widen(values[i]);
+    if (kMarks || options.skips_nan) {
+#pragma unroll
+      for (State& value : v) value = is_nan(value) ? State{} : value;
+    }
+    state += ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
+  }
+
+  STRIDED_INLINE void finish(State state, int64_t offset) const {
+    if (options.averages) {
+      if constexpr (kIsComplex<T>) {
+        state = {state.re / decltype(state.re)(length), state.im / decltype(state.re)(length)};
+      } else {
+        state /= State(length);
+      }
+    }
+    if (options.wide_result) {
+      static_cast<State*>(out)[offset] = state;
+    } else {
+      static_cast<T*>(out)[offset] = narrow<T>(state);
+    }
+  }
+};
+
+template <class T>
+struct MarkParams {
+  const T* x;
+  uint8_t* record;
+  Nest<1> nest;
+  int rank;
+  int64_t elements;
+};
+
+// A warp takes 32 consecutive elements at a time, and its vote is four bytes of the record.
+template <class T>
+__global__ void __launch_bounds__(kFlatThreads) mark_nans_kernel(const __grid_constant__ MarkParams<T> p) {
+  const int lane = threadIdx.x % 32;
+  const int64_t start = (global_thread() - lane) * kGroup;
+  Group<T> values;
+#pragma unroll
+  for (int u = 0; u < kGroup; ++u) {
+    const int64_t element = start + 32 * u + lane;
+    values[u] = element < p.elements ? p.x[p.nest(0, p.rank, element)[0]] : T{};
+  }
+  unsigned mine = 0;
+#pragma unroll
+  for (int u = 0; u < kGroup; ++u) {
+    const unsigned vote = __ballot_sync(kWholeWarp, is_nan(widen(values[u])));
+    if (lane / 4 == u) mine = vote >> (lane % 4 * 8);
+  }
+  if (global_thread() * kGroup < p.elements) p.record[global_thread()] = mine;
+}
+
+}  // namespace
+
+void sum(const Reduction& r, const Plan& plan, const SumOptions& options, const Buffers& buffers, cudaStream_t stream) {
+  auto* record = static_cast<uint8_t*>(buffers.record);
+  const auto length = static_cast<double>(r.length());
+  if (plan.marks) {
+    return dispatch_real(r.dtype, [&](auto zero) {
+      gather(r, plan, Sum<decltype(zero), true>{buffers.out, record, options, length}, buffers, stream);
+    });
+  }
+  dispatch_floating(r.dtype, [&](auto zero) {
+    gather(r, plan, Sum<decltype(zero), false>{buffers.out, record, options, length}, buffers, stream);
+  });
+}
+
+void mark_nans(const Reduction& r, const Buffers& buffers, cudaStream_t stream) {
+  const Axes<1> axes = project(r.axes, X);
+  dispatch_floating(r.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    launch_flat(mark_nans_kernel<T>, ceil_div(count(axes), kGroup), stream,
+                {static_cast<const T*>(buffers.x), static_cast<uint8_t*>(buffers.record), Nest<1>(axes),
+                 static_cast<int>(axes.size()), count(axes)});
+  });
+}
+
+}  // namespace strided::reduce

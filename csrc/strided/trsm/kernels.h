@@ -1,0 +1,17 @@
+// The CUDA side of each route. All of these only enqueue work on the stream.
+#pragma once
+
+#include "strided/launch.h"
+#include "strided/trsm/plan.h"
+
+namespace strided::trsm {
+
+void run_threads(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
+void run_lanes(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
+void run_panels(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
+void run_reference(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
+
+// DM from X and Y, with zeros outside the triangle.
+void run_outer(const System& core, const Buffers& buffers, cudaStream_t stream);
+
+}  // namespace strided::trsm

@@ -1,0 +1,93 @@
+// The matrix's gradient for a few columns, where writing it is the whole cost. A block takes a 64x64 tile.
+#include "strided/trsm/lower.cuh"
+
+namespace strided::trsm {
+namespace {
+
+constexpr int kSide = 64, kRows = 8, kDepth = 16;
+
+// out[r, q] = -sum(u[r] v[q]), with q the contiguous index.
+template <class T>
+struct Params {
+  struct Factor {
+    const T* data;
+    int64_t row, column;
+    bool conj;
+  } factors[2];
+  T* out;
+  Indexer<3> batch;  // u, v, out
+  int64_t r_stride, q_stride;
+  Divisor32 tiles;
+  int n, columns;
+  bool lower, unit;
+};
+
+template <class T>
+__global__ void __launch_bounds__(256) outer_kernel(const __grid_constant__ Params<T> p) {
+  __shared__ __align__(16) T staged[2][kDepth][kSide + 4];
+  int system = blockIdx.x;
+  const int first_q = p.tiles.split(system) * kSide, first_r = p.tiles.split(system) * kSide;
+  const Offsets<3> base = p.batch(system);
+  const int lane = threadIdx.x % 32, rows = threadIdx.x / 32 * kRows;
+  const bool touches = p.lower ? first_r >= first_q : first_r <= first_q;
+
+  T sums[kRows][2] = {};
+  for (int start = 0; touches && start < p.columns; start += kDepth) {
+    const int depth = min(kDepth, p.columns - start);
+    __syncthreads();
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const auto& factor = p.factors[side];
+      const bool down = depth == 1 || factor.row < factor.column;
+#pragma unroll
+      for (int e = threadIdx.x; e < kSide * kDepth; e += 256) {
+        const int i = down ? e % kSide : e / kDepth, c = down ? e / kSide : e % kDepth;
+        const int index = (side == 0 ? first_r : first_q) + i;
+        if (index >= p.n || c >= depth) continue;
+        staged[side][c][i] = conj_if(factor.conj, factor.data[base[side] + index * factor.row + (start + c) * factor.column]);
+      }
+    }
+    __syncthreads();
+    for (int c = 0; c < depth; ++c) {
+      T u[kRows];
+      load_vectors(u, &staged[0][c][rows]);
+#pragma unroll
+      for (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] -= u[i / 2] * staged[1][c][lane + i % 2 * 32];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kRows; ++i) {
+    const int r = first_r + rows + i / 2, q = first_q + lane + i % 2 * 32;
+    const bool inside = r == q ? !p.unit : (r > q) == p.lower;
+    if (r < p.n && q < p.n) p.out[base[2] + r * p.r_stride + q * p.q_stride] = inside ? sums[i / 2][i % 2] : T{};
+  }
+}
+
+}  // namespace
+
+void run_outer(const System& s, const Buffers& buffers, cudaStream_t stream) {
+  const Axis<5> column = first(s.columns);
+  const bool q_is_j = s.across.stride[DM] < s.rows.stride[DM];
+  const int u = q_is_j ? Y : X, v = q_is_j ? X : Y;
+  const int64_t tiles = ceil_div(s.order(), kSide);
+  dispatch_solvable(s.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const auto factor = [&](int operand) {
+      return typename Params<T>::Factor{static_cast<const T*>(operand == Y ? buffers.y : buffers.x),
+                                        s.rows.stride[operand], column.stride[operand], operand == Y};
+    };
+    launch(outer_kernel<T>, count(s.batch) * tiles * tiles, 256, 0, stream,
+           {{factor(u), factor(v)},
+            static_cast<T*>(buffers.dm),
+            Indexer<3>(project(s.batch, u, v, DM)),
+            (q_is_j ? s.rows : s.across).stride[DM],
+            (q_is_j ? s.across : s.rows).stride[DM],
+            Divisor32(tiles),
+            static_cast<int>(s.order()),
+            static_cast<int>(column.size),
+            q_is_j != s.upper,
+            s.unit});
+  });
+}
+
+}  // namespace strided::trsm

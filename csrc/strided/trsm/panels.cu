@@ -1,0 +1,165 @@
+// The panels route. A block keeps a tile of columns in shared memory and streams the matrix past it, 16 columns at
+// a time. For each panel, a thread per column substitutes through the diagonal block, and then all threads
+// subtract from the rows below. No block is inverted, so the accuracy is that of substitution.
+#include "strided/device/span.cuh"
+#include "strided/trsm/lower.cuh"
+
+namespace strided::trsm {
+namespace {
+
+template <class T>
+struct Params {
+  Lower<T> s;
+  Indexer<3> batch;
+  Indexer<2> columns;  // B and X
+  int64_t total_columns;
+  Divisor32 tiles;
+  int width_bits, pitch, padded_order;
+  bool b_down, x_down;  // whether the rows are nearer to contiguous than the columns
+};
+
+// Visits a tile so that neighbouring threads are neighbours in global memory.
+template <class Visit>
+STRIDED_INLINE void for_each_element(bool down, int rows, int columns, int width_bits, const int64_t* offsets,
+                                     int64_t row_stride, Visit visit) {
+  if (down && columns > 1) {
+    for (int c = threadIdx.x / 32; c < columns; c += blockDim.x / 32) {
+      const int64_t offset = offsets[c];
+      for (int i = threadIdx.x % 32; i < rows; i += 32) visit(i, c, offset + i * row_stride);
+    }
+  } else if (const int c = threadIdx.x & ((1 << width_bits) - 1); c < columns) {
+    const int64_t offset = offsets[c];
+#pragma unroll 4
+    for (int i = threadIdx.x >> width_bits; i < rows; i += blockDim.x >> width_bits) visit(i, c, offset + i * row_stride);
+  }
+}
+
+// Starts fetching columns [start, start + 16) from the diagonal down, a column to a line of `panel`.
+template <class T>
+STRIDED_INLINE void fetch_panel(T* panel, int pitch, const Lower<T>& s, const T* matrix, int start) {
+  const int rows = s.n - start;
+  matrix += start * (s.row[M] + s.across[M]);
+  if (abs(s.across[M]) < abs(s.row[M])) {
+    const int j = threadIdx.x % kPanel, step = blockDim.x / kPanel;
+    int i = threadIdx.x / kPanel;
+    while (i <= j) i += step;
+    const T* from = matrix + i * s.row[M] + j * s.across[M];
+#pragma unroll 4
+    for (; i < rows; i += step, from += step * s.row[M]) copy_async(panel + j * pitch + i, from);
+  } else {
+    for (int j = threadIdx.x / 32; j < kPanel; j += blockDim.x / 32) {
+      const T* from = matrix + j * s.across[M];
+#pragma unroll 4
+      for (int i = threadIdx.x % 32; i < rows; i += 32) {
+        if (i > j) copy_async(panel + j * pitch + i, from + i * s.row[M]);
+      }
+    }
+  }
+}
+
+// Rows and columns past the system's own hold whatever was in shared memory. Nothing flows back from them.
+template <class T, int kWide>
+__global__ void __launch_bounds__(256) panels_kernel(const __grid_constant__ Params<T> p) {
+  const Lower<T>& s = p.s;
+  const int width = 1 << p.width_bits, panel_pitch = p.padded_order + 4;
+  int64_t* b_offsets = shared_memory<int64_t>();
+  int64_t* x_offsets = b_offsets + width;
+  T* inverse = reinterpret_cast<T*>(x_offsets + width);
+  T* panels = inverse + p.padded_order;
+  T* tile = panels + 2 * kPanel * panel_pitch;
+
+  int system = blockIdx.x;
+  const int64_t first_column = int64_t{p.tiles.split(system)} * width;
+  const int columns = min(int64_t{width}, p.total_columns - first_column);
+  const Offsets<3> base = p.batch(system);
+  fetch_panel(panels, panel_pitch, s, s.m + base[M], 0);
+  if (threadIdx.x < columns) {
+    const Offsets<2> offsets = p.columns(first_column + threadIdx.x);
+    b_offsets[threadIdx.x] = base[B] + offsets[0];
+    x_offsets[threadIdx.x] = base[X] + offsets[1];
+  }
+  __syncthreads();
+  for_each_element(p.b_down, s.n, columns, p.width_bits, b_offsets, s.row[B],
+                   [&](int i, int c, int64_t offset) { copy_async(tile + i * p.pitch + c, s.b + offset); });
+  for (int i = threadIdx.x; i < s.n; i += blockDim.x) inverse[i] = s.inverse_diagonal(base[M], i);
+
+  for (int start = 0; start < s.n; start += kPanel) {
+    const T* panel = panels + (start / kPanel % 2) * kPanel * panel_pitch;
+    T* top = tile + start * p.pitch;
+    wait_for_copies();
+    __syncthreads();
+    if (start + kPanel < s.n) {
+      fetch_panel(panels + (1 - start / kPanel % 2) * kPanel * panel_pitch, panel_pitch, s, s.m + base[M], start + kPanel);
+    }
+
+    if (threadIdx.x < columns) {
+      T x[kPanel];
+#pragma unroll
+      for (int i = 0; i < kPanel; ++i) x[i] = top[i * p.pitch + threadIdx.x];
+#pragma unroll
+      for (int j = 0; j < kPanel; ++j) {
+        x[j] = x[j] * inverse[start + j];
+        top[j * p.pitch + threadIdx.x] = x[j];
+#pragma unroll
+        for (int group = (j + 1) / 4 * 4; group < kPanel; group += 4) {
+          T factors[4];
+          load_vectors(factors, panel + j * panel_pitch + group);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (group + i > j) x[group + i] -= conj_if(s.conj, factors[i]) * x[j];
+          }
+        }
+      }
+    }
+    __syncthreads();
+
+    // A thread takes 4 rows by kWide columns, and four neighbouring threads take 16 rows.
+    const int group_bits = p.width_bits - (kWide == 4 ? 2 : 0);
+    const int jobs = (p.padded_order - start - kPanel) / 4 << group_bits;
+    for (int job = threadIdx.x; job < jobs; job += blockDim.x) {
+      const int row = ((job >> (2 + group_bits)) + 1) * kPanel + job % 4 * 4;
+      const int column = (job / 4 & ((1 << group_bits) - 1)) * kWide;
+      T rest[4][kWide];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) load_vectors(rest[i], top + (row + i) * p.pitch + column);
+#pragma unroll 8
+      for (int j = 0; j < kPanel; ++j) {
+        T factors[4], unknowns[kWide];
+        load_vectors(factors, panel + j * panel_pitch + row);
+        load_vectors(unknowns, top + j * p.pitch + column);
+#pragma unroll
+        for (int i = 0; i < 4 * kWide; ++i) rest[i / kWide][i % kWide] -= conj_if(s.conj, factors[i / kWide]) * unknowns[i % kWide];
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) store_vectors(top + (row + i) * p.pitch + column, rest[i]);
+    }
+  }
+  for_each_element(p.x_down, s.n, columns, p.width_bits, x_offsets, s.row[X],
+                   [&](int i, int c, int64_t offset) { s.x[offset] = tile[i * p.pitch + c]; });
+}
+
+}  // namespace
+
+void run_panels(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
+  const System& s = plan.core;
+  const int64_t tiles = ceil_div(count(s.columns), plan.columns);
+  const auto down = [&](int operand) { return s.rows.stride[operand] < first(s.columns).stride[operand]; };
+  dispatch_solvable(s.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const Params<T> p{Lower<T>(s, buffers),
+                      Indexer<3>(project(s.batch, M, B, X)),
+                      Indexer<2>(project(s.columns, B, X)),
+                      count(s.columns),
+                      Divisor32(tiles),
+                      log2_of(plan.columns),
+                      static_cast<int>(panel_pitch(plan.columns)),
+                      static_cast<int>(round_up(s.order(), kPanel)),
+                      down(B),
+                      down(X)};
+    const size_t elements = p.padded_order * (1 + p.pitch) + 2 * kPanel * (p.padded_order + 4);
+    launch(plan.columns == 1 ? panels_kernel<T, 1> : panels_kernel<T, 4>, count(s.batch) * tiles, plan.threads,
+           2 * plan.columns * sizeof(int64_t) + elements * sizeof(T), stream, p);
+  });
+}
+
+}  // namespace strided::trsm

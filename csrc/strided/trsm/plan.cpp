@@ -1,0 +1,110 @@
+#include "strided/trsm/plan.h"
+
+namespace strided::trsm {
+namespace {
+
+// Sized so that several blocks share a multiprocessor, and some load while others compute.
+constexpr int64_t kStagedBytes = int64_t{36} * 1024;
+
+bool plan_threads(Plan& plan, const Target& target) {
+  System s = plan.core;
+  const int64_t n = s.order();
+  const int64_t width = size_of(s.dtype);
+  // The column has to fit in registers.
+  if (n > (width == 4 ? 32 : 16)) return false;
+  if (s.columns.size() > 1) {
+    // Only one axis can be staged as columns. The others re-read the matrix, which must not outweigh them.
+    if (2 * s.columns[0].size < n) return false;
+    s.batch = collapse(join(rest(s.columns), s.batch), X);
+    s.columns.resize(1);
+    if (s.batch.size() > kMaxRank) return false;
+  }
+  const int64_t columns = count(s.columns);
+  const int64_t budget = kStagedBytes / width;
+  const auto footprint = [&](int64_t c, int64_t sides) { return n * (n | 1) + sides * std::max((n | 1) * c, n * (c | 1)); };
+  plan.route = Route::threads;
+  plan.threads = 128;
+  plan.fused = s.wants_gradient && plan.core.columns.size() <= 1 && columns <= 128 && footprint(columns, 3) <= budget;
+  const int64_t one = footprint(std::min(columns, budget), plan.fused ? 3 : 2);
+  if (one <= budget) {
+    const int64_t spread = ceil_div(count(s.batch), int64_t{2} * target.processors);
+    const int64_t round = std::max<int64_t>(1, plan.threads / columns);
+    int64_t items = std::min({budget / one, spread, 2 * round});
+    if (items > 4) items -= items % (items > round ? round : 4);
+    plan.items = static_cast<int>(items);
+    plan.columns = static_cast<int>(columns);
+  } else {
+    const int64_t most = (budget - n * (n | 1)) / (2 * (n | 1)) - 1;
+    plan.columns = static_cast<int>(std::min<int64_t>(512, most - most % (most > plan.threads ? plan.threads : 32)));
+  }
+  plan.core = s;
+  return true;
+}
+
+bool plan_lanes(Plan& plan) {
+  const System& s = plan.core;
+  if (s.order() <= 8 || s.order() > 32 || s.columns.size() > 1 || count(s.columns) > 4) return false;
+  plan.route = Route::lanes;
+  plan.threads = size_of(s.dtype) == 16 ? 64 : 128;
+  plan.fused = s.wants_gradient;
+  return true;
+}
+
+void plan_panels(Plan& plan, const Target& target) {
+  const System& s = plan.core;
+  const int64_t width = size_of(s.dtype);
+  const int64_t n = round_up(s.order(), kPanel);
+  const int64_t total = count(s.columns);
+  const auto bytes = [&](int64_t columns) { return n * (panel_pitch(columns) + 2 * kPanel + 2) * width; };
+  const auto blocks = [&](int64_t columns) { return count(s.batch) * ceil_div(total, columns); };
+  // A wide tile reads the matrix fewer times; a narrow one makes more blocks and fits more of them at once.
+  int64_t columns = total == 1 ? 1 : std::clamp<int64_t>(next_power_of_two(total), 4, 128);
+  while (columns > 16 && (bytes(columns) > int64_t{56} * 1024 || 4 * blocks(columns) < int64_t{3} * target.processors)) columns /= 2;
+
+  // Only data-centre GPUs give a block more than 64 KiB everywhere. Past order 256, with more columns than one
+  // block per multiprocessor takes, a matrix product does the bulk of the work faster.
+  const bool roomy = target.capability == 90 || target.capability == 100;
+  const int64_t limit = int64_t{1024} * (roomy ? 200 : target.capability >= 80 ? 92 : 60);
+  const bool crowded = n > 256 && columns >= 16 && blocks(columns) >= target.processors / 2;
+  if (bytes(columns) > limit || crowded) {
+    plan.route = Route::blocked;
+    plan.split = round_up(s.order() / 2, s.order() > 256 ? 128 : kPanel);
+    return;
+  }
+  plan.route = Route::panels;
+  plan.columns = static_cast<int>(columns);
+  plan.threads = static_cast<int>(std::clamp<int64_t>(next_power_of_two(std::max(n, n * columns / 32)), 64, 256));
+  plan.threads = std::max(plan.threads, plan.columns);
+}
+
+}  // namespace
+
+Plan plan(System system, const Target& target) {
+  system.collapse_axes();
+  Plan plan;
+  plan.core = std::move(system);
+  const System& s = plan.core;
+  if (target.routes == Routes::reference) return plan;
+  if (!target.cuda) {
+    // Below this, calling LAPACK costs more than the substitution.
+    if (s.order() * s.order() * count(s.columns) > 1024) plan.route = Route::lapack;
+    return plan;
+  }
+  if (s.batch.size() > kMaxRank || s.columns.size() > kMaxRank) return plan;
+  if (!plan_lanes(plan) && !plan_threads(plan, target)) plan_panels(plan, target);
+  return plan;
+}
+
+bool has_outer_kernel(const System& core, const Target& target) {
+  return target.cuda && target.routes != Routes::reference && core.columns.size() <= 1 && count(core.columns) <= 32 &&
+         core.batch.size() <= kMaxRank;
+}
+
+Summary summarize(const Plan& plan) {
+  constexpr const char* kRouteNames[] = {"threads", "lanes", "panels", "blocked", "reference", "lapack"};
+  const System& s = plan.core;
+  return {kRouteNames[static_cast<int>(plan.route)],
+          "batch=" + describe(s.batch) + " order=" + std::to_string(s.order()) + " columns=" + describe(s.columns)};
+}
+
+}  // namespace strided::trsm

@@ -1,0 +1,75 @@
+// A batch of triangular systems M X = B, and the plan for solving it.
+//
+// Transposes and the side that the matrix stands on are already in the strides. A backward pass is the same
+// problem with the adjoint matrix, plus the matrix's gradient: the triangle of DM[i, j] = -sum(conj(Y[i]) X[j]),
+// over the columns, where Y is the forward's solution.
+#pragma once
+
+#include "strided/layout.h"
+#include "strided/target.h"
+
+namespace strided::trsm {
+
+// Positions in an axis's strides.
+constexpr int M = 0;
+constexpr int B = 1;
+constexpr int X = 2;
+constexpr int Y = 3;
+constexpr int DM = 4;
+
+struct System {
+  Dtype dtype = Dtype::f32;  // never a half type
+  Axis<5> rows;              // i
+  Axis<5> across;            // j, for M and DM
+  Axes<5> columns, batch;    // an axis that the matrix is broadcast along is more columns
+  bool upper = false, unit = false, conj = false;
+  bool wants_gradient = false;
+
+  int64_t order() const { return rows.size; }
+
+  void collapse_axes() {
+    columns = collapse(std::move(columns), X);
+    batch = collapse(std::move(batch), X);
+  }
+};
+
+struct Buffers {
+  const void* m = nullptr;
+  const void* b = nullptr;
+  void* x = nullptr;  // may be b, and may be null if the plan is fused
+  const void* y = nullptr;
+  void* dm = nullptr;
+};
+
+enum class Route : uint8_t {
+  threads,    // a thread per column, with the column in registers
+  lanes,      // a lane per row, for very few columns
+  panels,     // a block per tile of columns, streaming the matrix through shared memory
+  blocked,    // two halves and a matrix product between them
+  reference,  // plain substitution, a thread per column
+  lapack,     // the CPU's, through ATen
+};
+
+constexpr int kPanel = 16;
+
+struct Plan {
+  Route route = Route::reference;
+  System core;         // the system as the route takes it
+  bool fused = false;  // the kernel forms DM too
+  int threads = 0;     // per block
+  int items = 1;       // threads: systems per block
+  int columns = 1;     // threads and panels: per block
+  int64_t split = 0;   // blocked: the order of the leading half
+};
+
+Plan plan(System system, const Target& target);
+
+// Whether our kernel forms the gradient of a system that is not fused. If not, it is a matrix product.
+bool has_outer_kernel(const System& core, const Target& target);
+
+// Elements of shared memory per row of a system, in the panels route.
+constexpr int64_t panel_pitch(int64_t columns) { return columns < 4 ? columns : columns + 4; }
+
+Summary summarize(const Plan& plan);
+
+}  // namespace strided::trsm

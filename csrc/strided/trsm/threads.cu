@@ -1,0 +1,97 @@
+// The threads route. A block stages several small systems, or some columns of one, and a thread solves a column
+// in registers. In a backward pass the block goes on to form the matrices' gradients.
+#include "strided/device/squares.cuh"
+#include "strided/trsm/lower.cuh"
+
+namespace strided::trsm {
+namespace {
+
+constexpr int kThreads = 128;
+
+template <class T>
+struct Params {
+  Buffers buffers;
+  Staged m, b, x, y, dm;
+  int64_t systems, total_columns, b_column, x_column;
+  int n, items, b_start, x_start, y_start;
+  Divisor32 pieces, columns, squares;
+  bool upper, unit, conj, fused;
+};
+
+template <class T, int kOrder>
+__global__ void __launch_bounds__(kThreads) threads_kernel(const __grid_constant__ Params<T> p) {
+  T* m = shared_memory<T>();
+  T *b = m + p.b_start, *x = m + p.x_start, *y = m + p.y_start;
+  int group = blockIdx.x;
+  const int64_t first_column = int64_t{p.pieces.split(group)} * p.columns.value;
+  const int64_t first_item = int64_t{group} * p.items;
+  const int items = min(int64_t{p.items}, p.systems - first_item), n = p.n;
+  const Portion square{first_item, items, n, n};
+  const Portion sides{first_item, items, n, int(min(int64_t{p.columns.value}, p.total_columns - first_column))};
+  stage_in(m, static_cast<const T*>(p.buffers.m), p.m, square);
+  stage_in(b, static_cast<const T*>(p.buffers.b) + first_column * p.b_column, p.b, sides);
+  if (p.fused) stage_in(y, static_cast<const T*>(p.buffers.y), p.y, sides);
+  wait_for_copies();
+  __syncthreads();
+
+  // An upper system is solved as a lower one with both indices running backwards.
+  const int corner = p.upper ? n - 1 : 0, sign = p.upper ? -1 : 1;
+  for (int job = threadIdx.x; job < items * sides.columns; job += kThreads) {
+    int item = job;
+    const int column = p.columns.split(item);
+    const T* matrix = m + p.m.at(item, corner, corner);
+    const T* from = b + p.b.at(item, corner, column);
+    T* to = x + p.x.at(item, corner, column);
+    T unknowns[kOrder];
+#pragma unroll
+    for (int i = 0; i < kOrder; ++i) {
+      if (i >= n) break;
+      const T* line = matrix + sign * i * p.m.row_step;
+      T rest = from[sign * i * p.b.row_step];
+#pragma unroll
+      for (int j = 0; j < i; ++j) rest -= conj_if(p.conj, line[sign * j * p.m.column_step]) * unknowns[j];
+      unknowns[i] = p.unit ? rest : divide(rest, conj_if(p.conj, line[sign * i * p.m.column_step]));
+      to[sign * i * p.x.row_step] = unknowns[i];
+    }
+  }
+  __syncthreads();
+  if (p.buffers.x != nullptr) stage_out(static_cast<T*>(p.buffers.x) + first_column * p.x_column, x, p.x, sides);
+  if (!p.fused) return;
+
+  // The gradients take the matrices' place.
+  multiply_squares<4>(y, p.y, x, p.x.transposed(), square, sides.columns, p.squares, p.squares,
+                      [&](int item, int i, int j, T sum) {
+                        const bool inside = i == j ? !p.unit : (i < j) == p.upper;
+                        m[p.dm.at(item, i, j)] = inside ? -sum : T{};
+                      });
+  __syncthreads();
+  stage_out(static_cast<T*>(p.buffers.dm), m, p.dm, square);
+}
+
+}  // namespace
+
+void run_threads(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
+  const System& s = plan.core;
+  const Axis<5> all = first(s.columns), piece{plan.columns, all.stride};
+  const auto staged = [&](int operand, const Axis<5>& across, bool conj = false) {
+    return Staged::of(s.batch, s.rows, across, operand, plan.items, conj);
+  };
+  const int64_t pieces = ceil_div(all.size, plan.columns);
+  dispatch_solvable(s.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    Params<T> p{buffers, staged(M, s.across), staged(B, piece), staged(X, piece), staged(Y, piece, is_complex(s.dtype)),
+                staged(DM, s.across), count(s.batch), all.size, all.stride[B], all.stride[X], static_cast<int>(s.order()),
+                plan.items, 0, 0, 0, Divisor32(pieces), Divisor32(plan.columns), Divisor32(ceil_div(s.order(), 4)),
+                s.upper, s.unit, s.conj, plan.fused};
+    p.b_start = p.m.room(plan.items);
+    p.x_start = p.b_start + p.b.room(plan.items);
+    p.y_start = p.x_start + p.x.room(plan.items);
+    const int elements = p.y_start + (plan.fused ? p.y.room(plan.items) : 0);
+    const auto kernel = p.n <= 4    ? threads_kernel<T, 4>
+                        : p.n <= 16 ? threads_kernel<T, 16>
+                                    : threads_kernel<T, sizeof(T) == 4 ? 32 : 16>;
+    launch(kernel, ceil_div(p.systems, plan.items) * pieces, kThreads, sizeof(T) * elements, stream, p);
+  });
+}
+
+}  // namespace strided::trsm

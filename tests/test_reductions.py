@@ -1,0 +1,294 @@
+"""The reductions' values and gradients, against their definitions."""
+
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from layouts import DENSE, FLOATING, LAYOUTS, REAL, layout_names, make, meta
+from oracle import assert_rounded, exact, with_gradients
+
+import torchops
+
+ops = torch.ops.torchops
+NAN, INF = math.nan, math.inf
+SUMS, EXTREMA = ["sum", "mean", "nansum"], ["amax", "amin", "max", "min"]
+
+PROBLEMS = [
+    ((), []),
+    ((7, 1), [1]),
+    ((1100, 4), [1]),
+    ((300, 7, 7), [1, 2]),
+    ((9, 64), [-1]),
+    ((70, 180), [1]),
+    ((5, 1024), [1]),
+    ((5, 1027), [1]),
+    ((3, 20011), []),
+    ((2, 32, 24), [1]),
+    ((3, 203, 16), [1]),
+    ((4100, 8), [0]),
+    ((3000, 3), [0]),
+    ((70, 37), [0]),
+    ((6, 3, 40), [0, 2]),
+    ((5, 3, 7, 9), [0, 2, 3]),
+    ((9, 3, 11, 8), [0, 2]),
+    ((2,) * 9, [0, 2, 4, 6, 8]),
+]
+
+
+def definition(op, x, dim, g):
+    """The result, the sum of the terms' magnitudes, and the gradient. The reduced axes are kept."""
+    length = x.numel() / max(g.numel(), 1)
+    if op in SUMS:
+        counted = ~x.isnan() if op == "nansum" else torch.ones_like(x, dtype=torch.bool)
+        terms = x.where(counted, 0) / (length if op == "mean" else 1)
+        return terms.sum(dim, True), terms.abs().sum(dim, True), torch.where(counted, g / (length if op == "mean" else 1), 0)
+    out = x.amax(dim, True) if op.endswith("max") else x.amin(dim, True)
+    ties = (x == out) | (x.isnan() if op in ("max", "min") else False)
+    count = ties.sum(dim, True)
+    return out, 0, torch.where(ties, g / count, 0).where(count > 0, NAN)
+
+
+def data(shape, dtype, device, kind):
+    x = torch.randn(shape, dtype=dtype)
+    if kind == "ties" and not dtype.is_complex:
+        x = (2 * x).round().clamp(-2, 2)
+    if kind == "nans":
+        x[torch.rand(shape) < 0.02] = NAN
+    return x.to(device)
+
+
+def assert_same(got, want, magnitude, terms):
+    want = want.reshape(got.shape)
+    assert torch.equal(got.isnan().cpu(), want.isnan())
+    magnitude = (magnitude + torch.zeros(())).nan_to_num(0).reshape(got.shape) if torch.is_tensor(magnitude) else 0
+    assert_rounded(got.masked_fill(got.isnan(), 0), want.masked_fill(want.isnan(), 0), magnitude, terms)
+
+
+def check(op, x, dim, keepdim=False, grad_layout="contiguous"):
+    shape = x.to("meta").sum(dim, keepdim).shape
+    grad = make(shape, x.dtype, x.device, grad_layout)
+    out, dx = with_gradients(lambda t: getattr(ops, op)(t, dim, keepdim), [x], grad)
+    want, magnitude, want_dx = definition(op, exact(x), dim, exact(grad).reshape(x.to("meta").sum(dim, True).shape))
+    assert (out.shape, out.dtype, dx.dtype, out.is_contiguous()) == (shape, x.dtype, x.dtype, True)
+    assert_same(out, want, magnitude, terms=x.numel() / out.numel())
+    assert_same(dx, want_dx, want_dx.abs(), terms=0)
+    torch.testing.assert_close(getattr(ops, op)(x, dim, keepdim), out, equal_nan=True)
+    given = {"sum": (grad, x.shape), "mean": (grad, x.shape), "nansum": (x, grad)}.get(op, (x, out, grad))
+    torch.testing.assert_close(getattr(ops, f"{op}_grad")(*given, dim, keepdim), dx, rtol=0, atol=0, equal_nan=True)
+    return dx
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"), [(op, dtype) for op in SUMS + EXTREMA for dtype in (FLOATING if op in SUMS else REAL)], ids=str
+)
+def test_every_problem(either_route, op, dtype):
+    names = list(LAYOUTS)
+    for turn, (shape, dim) in enumerate(PROBLEMS):
+        for i, kind in enumerate(["random", "ties", "nans"]):
+            x = data(shape, dtype, either_route, kind)
+            check(op, x, dim)
+            check(op, LAYOUTS[names[(3 * turn + i) % len(names)]](x), dim, True, names[(turn + i) % len(names)])
+
+
+@given(
+    st.sampled_from(SUMS + EXTREMA),
+    st.lists(st.tuples(st.sampled_from([1, 2, 3, 4, 8, 13, 16, 66]), st.booleans()), max_size=4).filter(
+        lambda axes: math.prod(size for size, _ in axes) < 10**5
+    ),
+    st.sampled_from(REAL),
+    st.sampled_from(["random", "ties", "nans"]),
+    layout_names,
+    layout_names,
+    st.booleans(),
+)
+def test_random_problems(either_route, op, axes, dtype, kind, layout, grad_layout, keepdim):
+    x = LAYOUTS[layout](data([size for size, _ in axes], dtype, either_route, kind))
+    check(op, x, [i for i, (_, reduced) in enumerate(axes) if reduced], keepdim, grad_layout)
+
+
+@pytest.mark.parametrize("layout", DENSE)
+@pytest.mark.parametrize("op", ["amax", "nansum"])
+def test_the_gradient_has_the_inputs_strides(device, op, layout):
+    x = make((3, 1, 70, 6), device=device, layout=layout)
+    assert check(op, x, [2]).stride() == x.stride()
+
+
+@pytest.mark.parametrize(
+    ("function", "plain", "with_nans"),
+    [
+        (torchops.amax, [0, 0.5, 0.5], [NAN] * 4),
+        (torchops.max, [0, 0.5, 0.5], [0, 0.5, 0, 0.5]),
+        (lambda x: -torchops.amin(-x), [0, 0.5, 0.5], [NAN] * 4),
+        (lambda x: -torchops.min(-x), [0, 0.5, 0.5], [0, 0.5, 0, 0.5]),
+        (lambda x: torchops.max(x, 0).values, [0, 1, 0], [0, 1, 0, 0]),
+        (torchops.nansum, [1, 1, 1], [1, 0, 1, 0]),
+    ],
+)
+def test_known_gradients(device, function, plain, with_nans):
+    for values, want in (([1.0, 3, 3], plain), ([1, NAN, 3, NAN], with_nans)):
+        x = torch.tensor(values, device=device)
+        for got in (with_gradients(function, [x], None)[1], torch.func.grad(function)(x)):
+            torch.testing.assert_close(got.cpu(), torch.tensor(want).float(), equal_nan=True)
+
+
+@pytest.mark.parametrize("repeats", [1, 100])
+def test_zeros_of_both_signs_and_infinities_tie(device, repeats):
+    x = torch.tensor([[0.0, -0.0, -1], [-INF, -INF, -INF]], device=device).repeat(1, repeats)
+    _, dx = with_gradients(lambda t: torchops.amax(t, 1), [x], x.new_full((2,), 6 * repeats))
+    assert dx.tolist() == [[3, 3, 0] * repeats, [2, 2, 2] * repeats]
+
+
+def test_ties_are_counted_in_integers(device):
+    x = torch.ones(2, 70000, dtype=torch.float16, device=device)
+    _, dx = with_gradients(lambda t: torchops.amax(t, 1), [x], x.new_ones(2))
+    assert torch.equal(dx, torch.full_like(x, 1 / 70000))
+
+
+@pytest.mark.parametrize("positions", [[0], [2**22 + 4], [77, 78], [5, 2**21, 2**22]])
+def test_lengths_whose_positions_are_recorded_coarsely(device, positions):
+    x = torch.zeros(2**22 + 5, device=device)
+    x[positions] = 1
+    assert torch.equal(with_gradients(torchops.max, [x], None)[1], x / len(positions))
+
+
+def test_an_infinite_gradient_leaves_the_others_at_zero(device):
+    x, g = torch.tensor([1, 3, 2.0], device=device), torch.tensor(INF, device=device)
+    assert with_gradients(torchops.amax, [x], g)[1].tolist() == [0, INF, 0]
+    assert with_gradients(torchops.nansum, [x.where(x != 3, NAN)], g)[1].tolist() == [INF, 0, INF]
+
+
+@pytest.mark.cuda
+@pytest.mark.large
+@pytest.mark.parametrize("shape", [(2**32 + 9,), (2**31 + 3, 2)])
+def test_a_length_past_2_to_the_31(shape):
+    x = torch.ones(shape, dtype=torch.bfloat16, device="cuda")
+    assert torchops.mean(x, 0).eq(1).all()
+    torch.testing.assert_close(torchops.sum(x, 0, dtype=torch.float32), x[0].float() * len(x))
+    _, dx = with_gradients(lambda t: torchops.amax(t, 0), [x], torch.ones_like(x[0]))
+    assert dx.eq(x.new_tensor(1 / len(x))).all()
+    x[-1] = NAN
+    for function, last, rest in ((ops.max, 1, 0), (ops.nansum, 0, 1)):
+        _, dx = with_gradients(lambda t, f=function: f(t, [0]), [x], torch.ones_like(x[0]))
+        assert dx[-1].eq(last).all()
+        assert dx[:-1].eq(rest).all()
+
+
+def test_a_recomputable_half_input_keeps_its_gradient_under_compile(device):
+    x = make((8, 300), torch.float16, device)
+    _, dx = with_gradients(torch.compile(lambda t: torchops.amax(t * 1.1 + 0.3, 1)), [x], x.new_ones(8))
+    torch.testing.assert_close(dx.sum(1), x.new_full((8,), 1.1))
+
+
+@pytest.mark.parametrize(("op", "length"), [("sum", 100), ("mean", 100), ("nansum", 100), ("amax", 64)])
+def test_the_input_is_not_kept_alive(op, length):
+    x = make((4, length)).requires_grad_() * 2
+    storage = weakref.ref(x.untyped_storage())
+    out = getattr(torchops, op)(x, 1)
+    del x
+    gc.collect()
+    assert storage() is None
+    out.sum().backward()
+
+
+@pytest.mark.parametrize("op", ["sum", "mean"])
+def test_the_gradient_of_a_sum_is_a_view_of_a_fresh_tensor(device, op):
+    grad = make((4,), device=device)
+    _, dx = with_gradients(lambda t: getattr(torchops, op)(t, 1), [make((4, 100), device=device)], grad)
+    assert (dx.stride(), dx.untyped_storage().nbytes()) == ((1, 0), grad.nbytes)
+    assert dx.data_ptr() != grad.data_ptr()
+
+
+@pytest.mark.parametrize("op", SUMS)
+@pytest.mark.parametrize("given", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_dtype_argument(device, op, given, dtype):
+    x, grad = make((5, 40), given, device), make((5,), dtype, device)
+    got = with_gradients(lambda t: getattr(torchops, op)(t, 1, dtype=dtype), [x], grad)
+    want = with_gradients(lambda t: getattr(torch, op)(t.to(dtype), 1), [x], grad)
+    torch.testing.assert_close(got[0], want[0])
+    torch.testing.assert_close(got[1], want[1], rtol=1e-2 if torch.float16 == dtype or given.itemsize == 2 else 1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)
+def test_integers(device, dtype):
+    x, g = torch.randint(0, 3, (3, 70), device=device).to(dtype), torch.tensor([100, 0, 69], device=device).to(dtype)
+    for op in ("sum", "nansum", "amax", "amin"):
+        torch.testing.assert_close(getattr(torchops, op)(x, 1), getattr(torch, op)(x, 1))
+    torch.testing.assert_close(ops.sum_grad(g, x.shape, [1]), g[:, None].expand(3, 70))
+    torch.testing.assert_close(ops.nansum_grad(x, g, [1]), g[:, None].expand(3, 70))
+    torch.testing.assert_close(ops.mean_grad(g, x.shape, [1]), (g.long() // 70).to(dtype)[:, None].expand(3, 70))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("op", EXTREMA)
+def test_integer_shares_truncate(either_route, dtype, op):
+    for shape, dim in PROBLEMS:
+        x = torch.randint(-2, 3, shape, device=either_route).to(dtype) + 2**30
+        out = getattr(ops, op)(x, dim, True)
+        g = torch.randint_like(out, -(10**6), 10**6)
+        want = torch.where(x == out, g.div((x == out).sum(dim, True), rounding_mode="trunc"), 0).to(dtype)
+        assert torch.equal(getattr(ops, f"{op}_grad")(x, out, g, dim, True), want)
+
+
+def test_mean_grad_of_float8(device):
+    g = torch.tensor([8.0, -3], device=device).to(torch.float8_e4m3fn)
+    dx = ops.mean_grad(g, [2, 4], [1])
+    assert (dx.dtype, dx.float().tolist()) == (g.dtype, [[2] * 4, [-0.75] * 4])
+
+
+@pytest.mark.parametrize("op", [*SUMS, "amax", "amin"])
+@pytest.mark.parametrize("dim", [0, 1, (0, 1), (), (1, -1), 2])
+def test_empty_inputs_and_bad_axes_follow_torch(device, op, dim):
+    x = make((0, 3), device=device)
+    try:
+        want = with_gradients(lambda t: getattr(torch, op)(t, dim).sum(), [x], None)
+    except (RuntimeError, IndexError) as error:
+        for t in (x, x.clone().requires_grad_()):
+            with pytest.raises(type(error), match=f"torchops.{op}"):
+                getattr(torchops, op)(t, dim)
+    else:
+        got = with_gradients(lambda t: getattr(torchops, op)(t, dim).sum(), [x], None)
+        torch.testing.assert_close(got, want, equal_nan=True)
+
+
+def test_gradient_operators_check_their_arguments():
+    x, out = make((3, 4)), make((3,))
+    for call, message in [
+        (lambda: ops.amax_grad(x, out, out[:2], [1]), r"amax_grad: out_grad \[2\] must have the shape \[3\]"),
+        (lambda: ops.min_grad(x, out, out, [0]), r"min_grad: out \[3\] must have the shape \[4\]"),
+        (lambda: ops.max_grad(x, out.float(), out, [1]), "same dtype"),
+        (lambda: ops.amin_grad(x.short(), out.short(), out.short(), [1]), "must be int32"),
+        (lambda: ops.nansum_grad(x, out, [1], True), r"shape \[3, 1\]"),
+        (lambda: ops.sum_grad(out, [3, -4], [1]), "negative size"),
+        (lambda: ops.mean_grad(out, [5, 4], [1]), r"shape \[5\]"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            call()
+
+
+def test_numpy_argument_names():
+    x = make((3, 4))
+    torch.testing.assert_close(torchops.mean(x, axis=1, keepdims=True), x.mean(1, True))
+    with pytest.raises(TypeError, match="axes"):
+        torchops.sum(x, axes=1)
+
+
+@pytest.mark.parametrize(
+    ("x", "dim", "route", "detail"),
+    [
+        (meta(32768, 4096), -1, "rows", "kept=32768 reduced=4096, record of 262144 bytes"),
+        (meta(64, 2048, 7, 7), (2, 3), "short_rows", "kept=131072 reduced=49"),
+        (meta(256, 28, 28, 512).permute(0, 3, 1, 2), (2, 3), "columns", "kept=256x512 reduced=784"),
+        (meta(8192, 8192).T, None, "rows", "partial results"),
+        (meta(64, 32, 56, 56), (0, 2, 3), "rows", "kept=32 reduced=64x3136"),
+    ],
+)
+def test_routes(x, dim, route, detail):
+    explanation = torchops.explain("amax", x, dim, quiet=True)
+    assert [(step.result, step.route) for step in explanation.steps] == [("out", route), ("dx", route)]
+    assert detail in explanation["out"].detail
+    assert torchops.explain("mean", x, dim, quiet=True)["dx"].route == "view"

@@ -1,0 +1,177 @@
+"""The triangular solve: backward error, gradients, known cases and routes."""
+
+import itertools
+import math
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from layouts import DENSE, FLOATING, LAYOUTS, REPEATING, layout_names, make, meta
+from oracle import assert_rounded, exact, with_gradients
+
+import torchops
+
+ops = torch.ops.torchops
+VARIANTS = [dict(zip(("upper", "transpose", "unitriangular", "left"), flags, strict=True)) for flags in itertools.product([False, True], repeat=4)]
+LOWER = {"upper": False, "transpose": False, "unitriangular": False, "left": True}
+
+# The batch of a, the batch of b, the order and the columns.
+PROBLEMS = [
+    ((), (), 1, 1),
+    ((700,), (700,), 3, 1),
+    ((45,), (45,), 8, 8),
+    ((19,), (19,), 16, 16),
+    ((9,), (9,), 13, 3),
+    ((9,), (9,), 32, 1),
+    ((3,), (3,), 27, 20),
+    ((2,), (2,), 8, 1500),
+    ((4,), (300, 4), 16, 1),
+    ((), (5, 3), 6, 4),
+    ((3, 1), (7,), 12, 2),
+    ((3,), (), 20, 2),
+    ((2,), (2,), 64, 130),
+    ((), (6,), 50, 5),
+    ((2,), (2,), 131, 1),
+]
+
+
+def triangle(a, upper, unit):
+    strict = a.triu(1) if upper else a.tril(-1)
+    return strict + (torch.eye(a.shape[-1]) if unit else a.diagonal(0, -2, -1).diag_embed())
+
+
+def factor(batch, n, dtype, variant):
+    """Well conditioned, with NaN wherever the solve must not look."""
+    a = torch.randn((*batch, n, n), dtype=dtype) / max(n, 2) + 2 * torch.eye(n, dtype=dtype)
+    unread = torch.ones(n, n, dtype=torch.bool).tril(0 if variant["unitriangular"] else -1)
+    return a.masked_fill(unread if variant["upper"] else unread.T, math.nan)
+
+
+def definition(a, b, upper, transpose, unitriangular, left):
+    matrix = triangle(a, upper, unitriangular)
+    return torch.linalg.solve_triangular(matrix.mT if transpose else matrix, b, upper=upper != transpose, left=left)
+
+
+def check(batch_a, batch_b, n, columns, dtype, device, variant, layouts=("contiguous",) * 3):
+    a = factor(batch_a, n, dtype, variant).to(device)
+    keeps_triangle = layouts[0] not in REPEATING or (layouts[0] == "expanded_first" and batch_a)
+    a = LAYOUTS[layouts[0]](a) if keeps_triangle else a
+    sides = (n, columns) if variant["left"] else (columns, n)
+    b = make((*batch_b, *sides), dtype, device, layouts[1])
+    grad = make((*torch.broadcast_shapes(batch_a, batch_b), *sides), dtype, device, layouts[2])
+    got = with_gradients(partial(ops.triangular_solve, **variant), [a, b], grad)
+    want = with_gradients(partial(definition, **variant), [exact(a), exact(b)], exact(grad))
+    # The comparison matrix, with its off-diagonal negated, bounds the error of substitution element by element.
+    comparison = 2 * exact(a).abs() * torch.eye(n) - exact(a).abs()
+    scale = with_gradients(partial(definition, **variant), [comparison, exact(b).abs()], exact(grad).abs())
+    for i, (result, expected, magnitude) in enumerate(zip(got, want, scale, strict=True)):
+        assert result.dtype == dtype
+        # da is made from the solution as it was rounded.
+        rounded = magnitude.abs() if i == 1 else 0
+        assert_rounded(result, expected, magnitude.abs(), terms=max(n, grad.numel() // max(n, 1)), intermediate=rounded)
+    for mask in ([True, False], [False, True]):
+        alone = ops.triangular_solve_grad(a, b, got[0], grad, output_mask=mask, **variant)
+        assert [t is not None for t in alone] == mask
+        i = mask.index(True)
+        assert_rounded(alone[i], want[i + 1], scale[i + 1].abs(), terms=grad.numel(), intermediate=scale[i + 1].abs())
+    return a, b, *got
+
+
+@pytest.mark.parametrize("dtype", FLOATING, ids=str)
+def test_every_problem_in_every_variant(either_route, dtype):
+    layouts = itertools.cycle(LAYOUTS)
+    for turn, problem in enumerate(PROBLEMS):
+        check(*problem, dtype, either_route, LOWER)
+        for variant in VARIANTS[turn % 3 :: 3]:
+            check(*problem, dtype, either_route, variant, [next(layouts) for _ in range(3)])
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 4), st.booleans(), st.booleans()), max_size=3),
+    st.sampled_from([0, 1, 2, 4, 5, 9, 16, 17, 32, 33, 70]),
+    st.sampled_from([0, 1, 2, 4, 5, 16, 33, 150]),
+    st.sampled_from(FLOATING),
+    st.sampled_from(VARIANTS),
+    st.tuples(layout_names, layout_names, layout_names),
+)
+def test_random_problems(either_route, batch, n, columns, dtype, variant, layouts):
+    batch_a, batch_b = (tuple(axis[0] if axis[side] else 1 for axis in batch) for side in (1, 2))
+    check(batch_a, batch_b, n, columns, dtype, either_route, variant, layouts)
+
+
+@pytest.mark.parametrize("problem", [((2,), (2,), 600, 600), ((), (), 2100, 40), ((3,), (3,), 500, 1)], ids=str)
+@pytest.mark.parametrize(("dtype", "variant"), [(torch.float32, 1), (torch.float64, 10), (torch.complex64, 13)], ids=str)
+def test_large_orders(device, problem, dtype, variant):
+    if device == "cpu" and (problem[2] > 2000) != (dtype == torch.float32):
+        problem = (*problem[:2], 90, problem[3])
+    check(*problem, dtype, device, VARIANTS[variant])
+
+
+@pytest.mark.parametrize("layout", DENSE)
+@pytest.mark.parametrize("left", [True, False])
+def test_strides_are_torchs_and_the_operands(device, layout, left):
+    a, b, out, da, db = check((2, 3), (2, 3), 5, 4, torch.float32, device, {**LOWER, "left": left}, [layout] * 3)
+    assert out.stride() == torch.linalg.solve_triangular(a, b, upper=False, left=left).stride()
+    assert (da.stride(), db.stride()) == (a.stride(), b.stride())
+
+
+def backward_error(a, b):
+    x = torchops.solve_triangular(a, b, upper=False).double()
+    return ((a.double() @ x - b).abs() / (a.double().abs() @ x.abs() + b.abs())).max()
+
+
+@pytest.mark.parametrize(("n", "columns"), [(8, 8), (32, 1), (32, 32), (64, 128), (300, 2), (700, 1200)])
+def test_backward_error_on_ill_conditioned_factors(device, n, columns, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    points = torch.linspace(0, 1, n, dtype=torch.float64)
+    smooth = torch.linalg.cholesky((-((points[:, None] - points) ** 2)).exp() + 1e-10 * torch.eye(n))
+    for a in (smooth, torch.ones(n, n).tril()):
+        assert backward_error(a.float().to(device), make((n, columns), torch.float32, device)) < (4 + n**0.5) * 2**-23
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("batch", "n", "columns"), [(2, 2, 524281), (16, 8, 600000), (2, 40, 5242810)])
+def test_more_columns_than_a_grid_dimension_holds(batch, n, columns):
+    a = factor((batch,), n, torch.float32, LOWER).nan_to_num(0).cuda()
+    assert backward_error(a, make((batch, n, columns), torch.float32, "cuda")) < 1e-6
+
+
+@pytest.mark.parametrize(("n", "columns"), [(3, 1), (20, 1), (40, 9)])
+def test_a_zero_on_the_diagonal_spoils_only_its_own_system(device, n, columns):
+    a = factor((5,), n, torch.float32, LOWER).to(device)
+    a[2, 1, 1] = 0
+    x = torchops.solve_triangular(a, make((5, n, columns), torch.float32, device), upper=False)
+    assert x.isfinite().flatten(1).all(1).tolist() == [True, True, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ([(3,), (3, 1)], "at least 2 dimensions"),
+        ([(3, 4), (4, 1)], "square"),
+        ([(3, 3), (4, 1)], r"a \[3, 3\] and b \[4, 1\] have incompatible shapes"),
+        ([(2, 3, 3), (4, 3, 1)], "do not broadcast"),
+        ([(3, 3), (3, 1), (3, 1), (3, 2)], r"out_grad \[3, 2\] must have the shape of the solution"),
+    ],
+)
+def test_bad_input_is_named(shapes, message):
+    with pytest.raises(RuntimeError, match=message):
+        (ops.triangular_solve if len(shapes) == 2 else ops.triangular_solve_grad)(*map(make, shapes))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "routes", "detail"),
+    [
+        ((10**6, 3, 3), (10**6, 3, 1), "threads threads threads", "batch=1000000 order=3 columns=1"),
+        ((10**4, 32, 32), (10**4, 32, 1), "lanes lanes lanes", "batch=10000 order=32 columns=1"),
+        ((64, 512, 512), (64, 512, 1), "panels panels outer", "batch=64 order=512 columns=1"),
+        ((256, 256), (512, 256, 1), "panels panels blas", "batch=1 order=256 columns=512"),
+        ((4096, 4096), (4096, 4096), "blocked blocked blas", "batch=1 order=4096 columns=4096"),
+    ],
+)
+def test_routes(a, b, routes, detail):
+    plan = torchops.explain("solve_triangular", meta(*a, dtype=torch.float32), meta(*b, dtype=torch.float32), upper=False, quiet=True)
+    assert [(step.result, step.route) for step in plan.steps] == list(zip(["out", "db", "da"], routes.split(), strict=True))
+    assert (plan["out"].detail, plan.copied_bytes) == (detail, 0)

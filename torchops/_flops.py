@@ -1,0 +1,38 @@
+"""Tells FlopCounterMode what the products cost. It passes shapes in place of tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch.utils.flop_counter import register_flop_formula
+
+from torchops._library import ops
+
+Shape = Sequence[int]
+
+
+def _product(x: Shape, out: Shape, transpose_x: bool = False) -> int:
+    return 2 * math.prod(out) * x[-2 if transpose_x and len(x) > 1 else -1]
+
+
+@register_flop_formula(ops.matmul)
+def _matmul(x: Shape, y: Shape, transpose_x: bool = False, *rest: Any, out_shape: Shape, **options: Any) -> int:
+    return _product(x, out_shape, transpose_x)
+
+
+@register_flop_formula([ops.bmm, ops.linear])
+def _plain(x: Shape, *rest: Any, out_shape: Shape, **options: Any) -> int:
+    return _product(x, out_shape)
+
+
+@register_flop_formula(ops.addmm)
+def _addmm(addend: Shape, x: Shape, *rest: Any, out_shape: Shape, **options: Any) -> int:
+    return _product(x, out_shape)
+
+
+@register_flop_formula(ops._matmul_grad)
+def _gradients(x: Shape | None, y: Shape | None, grad: Shape, x_sizes: Shape, *rest: Any, **options: Any) -> int:
+    transpose_x = rest[3]
+    return sum(operand is not None for operand in (x, y)) * _product(x_sizes, grad, transpose_x)

@@ -1,0 +1,72 @@
+"""Timing and memory measurement, and tables of the results."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+Step = Callable[[], Any]
+
+
+def training_step(forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+    """Forward and backward: returns the result and the gradient of every input."""
+
+    def step() -> tuple[Tensor, ...]:
+        leaves = [t.detach().requires_grad_() for t in inputs]
+        out = forward(*leaves)
+        return (out.detach(), *torch.autograd.grad(out, leaves, grad))
+
+    return step
+
+
+def _finish() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def wall_seconds(step: Step, repeats: int = 5) -> float:
+    """The median time of a step, with the work that it leaves on the GPU, after one run to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        _finish()
+        start = time.perf_counter()
+        step()
+        _finish()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def peak_bytes(step: Step, cuda: bool) -> int:
+    """The most memory that a step holds in tensors, beyond what was held before it."""
+    if cuda:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    # The CPU allocator keeps no statistics, but it tells the profiler of every change.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace:
+        step()
+    assert trace.profiler is not None
+    assert trace.profiler.kineto_results is not None
+    changes = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(changes, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int = 1) -> str:
+    """Aligned columns: the leading ones to the left, and the rest to the right."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    sides = ["<" if i < text_columns else ">" for i in range(len(header))]
+    return "\n".join(
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip() for row in cells
+    )

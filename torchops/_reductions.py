@@ -1,0 +1,75 @@
+"""The reductions, with torch's signatures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._library import ops
+from torchops._out import deliver
+
+Dim = int | Sequence[int] | None
+
+_sum, _mean, _nansum = ops.sum.default, ops.mean.default, ops.nansum.default
+_amax, _amin, _max, _min = ops.amax.default, ops.amin.default, ops.max.default, ops.min.default
+
+
+def _reduce(op: Any, x: Tensor, dim: Dim, keepdim: bool, numpy_names: dict[str, Any], **options: Any) -> Tensor:
+    """torch also takes NumPy's names for `dim` and `keepdim`."""
+    if numpy_names:
+        dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
+        if numpy_names:
+            raise TypeError(f"torchops: unexpected keyword argument {next(iter(numpy_names))!r}")
+    return op(x, () if dim is None else dim if isinstance(dim, Sequence) else (dim,), keepdim, **options)
+
+
+def _total(
+    op: Any, x: Tensor, dim: Dim, keepdim: bool, dtype: torch.dtype | None, out: Tensor | None, names: dict[str, Any]
+) -> Tensor:
+    if dtype is None and out is not None:
+        dtype = out.dtype
+    return deliver(_reduce(op, x, dim, keepdim, names, dtype=dtype), out)
+
+
+def sum(
+    input: Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor | None = None, **names: Any
+) -> Tensor:
+    """`torch.sum`. Its gradient is a broadcast view, and only sizes are saved for it."""
+    return _total(_sum, input, dim, keepdim, dtype, out, names)
+
+
+def mean(
+    input: Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor | None = None, **names: Any
+) -> Tensor:
+    """`torch.mean`. Its gradient is a broadcast view, and only sizes are saved for it."""
+    return _total(_mean, input, dim, keepdim, dtype, out, names)
+
+
+def nansum(
+    input: Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor | None = None, **names: Any
+) -> Tensor:
+    """`torch.nansum`. One bit per element is saved for its gradient."""
+    return _total(_nansum, input, dim, keepdim, dtype, out, names)
+
+
+def amax(input: Tensor, dim: Dim = (), keepdim: bool = False, *, out: Tensor | None = None, **names: Any) -> Tensor:
+    """`torch.amax`. Elements that tie share the gradient."""
+    return deliver(_reduce(_amax, input, dim, keepdim, names), out)
+
+
+def amin(input: Tensor, dim: Dim = (), keepdim: bool = False, *, out: Tensor | None = None, **names: Any) -> Tensor:
+    """`torch.amin`. Elements that tie share the gradient."""
+    return deliver(_reduce(_amin, input, dim, keepdim, names), out)
+
+
+def max(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`torch.max`. With a `dim` or a second tensor it is torch's own, whose gradient already wastes nothing."""
+    return torch.max(input, *args, out=out, **kwargs) if args or kwargs else deliver(_max(input), out)
+
+
+def min(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """`torch.min`. With a `dim` or a second tensor it is torch's own, whose gradient already wastes nothing."""
+    return torch.min(input, *args, out=out, **kwargs) if args or kwargs else deliver(_min(input), out)

@@ -1,0 +1,17 @@
+"""The triangular solve, with torch's signature."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from torchops._library import ops
+from torchops._out import deliver
+
+_solve = ops.triangular_solve.default
+
+
+def solve_triangular(
+    A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """`torch.linalg.solve_triangular`. It also takes fp16 and bf16, which it solves in fp32."""
+    return deliver(_solve(A, B, upper, False, unitriangular, left=left), out)

@@ -1,0 +1,71 @@
+"""`python -m torchops bench`: runs workloads, prints each row as it comes, and saves the figures."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchops.bench.sweep import random_workloads
+from torchops.bench.timing import Ceilings, measure
+from torchops.bench.workloads import WORKLOADS
+
+FORMAT_VERSION = 1
+COLUMNS = ("floor", "eager", "compile", "ours", "eager_mb", "ours_mb")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("only", nargs="*", help="families (matmul, reduce, solve) or workload names; default: all")
+    parser.add_argument("--no-compile", action="store_true", help="skip torch.compile, which takes most of the time")
+    parser.add_argument("--sweep", type=int, metavar="N", help="time N random problems a family instead")
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument("--json", type=Path, help="write the rows here")
+    parser.add_argument("--chart", type=Path, help="draw them here, as PNG, SVG or PDF (needs matplotlib)")
+
+
+def _summarise(rows: list[dict[str, Any]]) -> None:
+    for family in dict.fromkeys(row["family"] for row in rows):
+        for base in ("eager", "compile", "floor"):
+            if ratios := [row[base] / row["ours"] for row in rows if row["family"] == family and base in row]:
+                print(f"{family}: {base}/ours geomean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+
+
+def run(args: argparse.Namespace) -> int:
+    workloads = random_workloads(args.sweep, args.seed) if args.sweep else WORKLOADS
+    known = {label for workload in workloads for label in (workload.family, workload.name)}
+    if unknown := [name for name in args.only if name not in known]:
+        raise SystemExit(f"torchops bench: no family or workload is named {', '.join(unknown)}")
+    if args.chart and not importlib.util.find_spec("matplotlib"):
+        raise SystemExit("torchops bench: --chart needs matplotlib")
+    for path in (args.json, args.chart):
+        if path and not path.parent.is_dir():
+            raise SystemExit(f"torchops bench: there is no folder {path.parent}")
+    if not torch.cuda.is_available():
+        raise SystemExit("torchops bench: it needs a CUDA GPU, and torch sees none")
+
+    chosen = [w for w in workloads if not args.only or w.family in args.only or w.name in args.only]
+    ceilings = Ceilings.measure()
+    device = torch.cuda.get_device_name()
+    print(f"{device}, torch {torch.__version__}, memory {ceilings.bandwidth / 1e6:.2f} TB/s; microseconds and MiB")
+    print(" " * 9, *(f"{column:>9}" for column in COLUMNS))
+    rows: list[dict[str, Any]] = []
+    results = {"format_version": FORMAT_VERSION, "device": device, "torch": str(torch.__version__), "rows": rows}
+    for number, workload in enumerate(chosen, 1):
+        row = measure(workload, ceilings, not (args.no_compile or args.sweep), milliseconds=3 if args.sweep else 60)
+        rows.append(row)
+        cells = (f"{row[column]:9.0f}" if column in row else f"{'-':>9}" for column in COLUMNS)
+        verdict = "" if row["correct"] else f" WRONG by {row['error']:.1e}"
+        print(f"{number:4}/{len(chosen):<4}", *cells, f" {workload.name}{verdict}", flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=1) + "\n")
+    _summarise(rows)
+    if args.chart:
+        from torchops.bench.chart import draw
+
+        draw(results, args.chart)
+    return 0 if all(row["correct"] for row in rows) else 1

@@ -1,0 +1,102 @@
+"""Times one workload on a GPU beside eager PyTorch, torch.compile and the hardware's floor."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torchops
+from torchops._measure import Step, peak_bytes, training_step
+from torchops.bench.workloads import Workload
+
+STOCK = SimpleNamespace(
+    solve_triangular=torch.linalg.solve_triangular,
+    **{op: getattr(torch, op) for op in ("matmul", "addmm", "sum", "mean", "amax", "amin", "max", "min", "nansum")},
+)
+TOLERANCE = {
+    torch.bfloat16: 1e-2,
+    torch.float16: 2e-3,
+    torch.float32: 2e-5,
+    torch.float64: 1e-12,
+    torch.complex64: 2e-5,
+    torch.complex128: 1e-12,
+}
+
+
+# One stream for every capture, because cuBLAS keeps a workspace for each stream that it meets.
+_capture_stream = cache(torch.cuda.Stream)
+
+
+def microseconds(step: Step, milliseconds: float = 60) -> float:
+    """The median GPU time of a step, replayed from a CUDA graph with the L2 cache flushed."""
+    stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+        graph.capture_begin()
+        step()
+        graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    flush = torch.empty(2**26, dtype=torch.int32, device="cuda")
+
+    def replay(times: int) -> float:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(times)]
+        for start, end in events:
+            flush.zero_()
+            start.record()
+            graph.replay()
+            end.record()
+        torch.cuda.synchronize()
+        return statistics.median(start.elapsed_time(end) for start, end in events)
+
+    flush_milliseconds = 0.1
+    return 1e3 * replay(max(3, int(milliseconds / (replay(3) + flush_milliseconds))))
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """Measured bytes per microsecond, and flops per microsecond by dtype."""
+
+    bandwidth: float
+    rates: dict[torch.dtype, float]
+
+    @classmethod
+    def measure(cls) -> Ceilings:
+        source = torch.randn(2**28, device="cuda")
+        bandwidth = 2 * source.nbytes / microseconds(partial(torch.neg, source, out=torch.empty_like(source)))
+        squares = (torch.randn(4096, 4096, device="cuda", dtype=dtype) for dtype in TOLERANCE)
+        return cls(bandwidth, {a.dtype: 2 * 4096**3 / microseconds(partial(torch.mm, a, a)) for a in squares})
+
+
+def _widened(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [t.to(torch.promote_types(t.dtype, torch.float64)) for t in tensors]
+
+
+def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds: float = 60) -> dict[str, Any]:
+    """One row: microseconds and peak MiB for each side, after checking our values against float64."""
+    torch.manual_seed(0)
+    inputs = workload.inputs("cuda")
+    stock, ours = partial(workload.call, STOCK), partial(workload.call, torchops)
+    grad = torch.randn_like(stock(*inputs))
+    moved, flops = workload.cost(inputs, grad)
+    floor = max(moved / ceilings.bandwidth, flops / ceilings.rates[grad.dtype])
+
+    steps = {"eager": training_step(stock, inputs, grad), "ours": training_step(ours, inputs, grad)}
+    if compiled:
+        torch.compiler.reset()
+        steps["compile"] = training_step(torch.compile(stock, dynamic=False), inputs, grad)
+    pairs = zip(steps["ours"](), training_step(stock, _widened(inputs), *_widened([grad]))(), strict=True)
+    error = torch.stack([(got - want).norm() / want.norm().clamp_min(1e-300) for got, want in pairs]).max().item()
+    row = {"family": workload.family, "name": workload.name, "floor": floor, "error": error}
+    row["correct"] = error <= TOLERANCE[grad.dtype]
+    for side, step in steps.items():
+        row[side] = microseconds(step, milliseconds)
+        row[f"{side}_mb"] = peak_bytes(step, cuda=True) / 2**20
+    return row

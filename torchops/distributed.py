@@ -1,0 +1,50 @@
+"""Differentiable collectives on torch.distributed's process groups."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchops._library import ops
+
+_reduce = ops.reduce.default
+
+# Without an effect, torch.compile drops a call whose result is unused, and the other ranks then wait for ever.
+_effects = torch.library.Library("torchops", "FRAGMENT")
+for _name in ("torchops::reduce", "torchops::reduce_grad"):
+    _effects._register_effectful_op(_name, torch._library.effects.EffectType.ORDERED)
+
+_OPS = (
+    ("sum", dist.ReduceOp.SUM),
+    ("avg", dist.ReduceOp.AVG),
+    ("max", dist.ReduceOp.MAX),
+    ("min", dist.ReduceOp.MIN),
+    ("prod", dist.ReduceOp.PRODUCT),
+)
+
+
+def _name_of(op: str | dist.ReduceOp | dist.ReduceOp.RedOpType) -> str:
+    if isinstance(op, str):
+        return op
+    for name, known in _OPS:
+        if op == known:
+            return name
+    raise ValueError(f"torchops.reduce: op must be sum, avg, max, min or prod, but got {op}")
+
+
+def reduce(
+    x: Tensor, root: int, op: str | dist.ReduceOp | dist.ReduceOp.RedOpType = "sum", group: dist.ProcessGroup | None = None
+) -> Tensor:
+    """Reduces `x` over the ranks of `group`. Global rank `root` gets the result, and the others get zeros.
+
+    Every rank of the group must make the call with the same shape, dtype, `root` and `op`, and if one of them runs
+    its backward then all must. Only the root's incoming gradient counts.
+    """
+    if not dist.is_initialized():
+        raise RuntimeError("torchops.reduce: there is no process group; call torch.distributed.init_process_group first")
+    if group is None:
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError("torchops.reduce: this rank is not a member of the group")
+    return _reduce(x, root, _name_of(op), group.group_name)
