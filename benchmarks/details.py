@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,10 +56,11 @@ def ties_and_direct_gradients(workload: w.Workload) -> None:
     random, after_relu, all_tied = (microseconds(step_of(forward, [t]), 10) for t in (x, x.relu(), torch.zeros_like(x)))
     line = f"{workload.name:26} ties: after ReLU {after_relu / random:.2f}x, all {all_tied / random:.2f}x"
     if workload.name.startswith("amax"):
-        dim = workload.call(SimpleNamespace(amax=lambda _, dim: dim), x)
+        dim: Any = workload.call(SimpleNamespace(amax=lambda _, dim: dim), x)
         out = x.amax(dim)
         stock = microseconds(step_of(partial(torch.amax, dim=dim), [x]), 10) - microseconds(partial(x.amax, dim), 10)
-        line += f"; amax_grad {stock / microseconds(partial(torch.ops.torchops.amax_grad, x, out, out, dim), 10):.1f}x stock"
+        direct = microseconds(partial(torch.ops.torchops.amax_grad, x, out, out, dim), 10)
+        line += f"; amax_grad {stock / direct:.1f}x stock"
     print(line)
 
 

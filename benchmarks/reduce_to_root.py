@@ -38,5 +38,6 @@ for name, op in (("sum", dist.ReduceOp.SUM), ("max", dist.ReduceOp.MAX)):
         rounds = [[seconds(side, 50 if power < 24 else 3) for side in sides] for _ in range(3)]
         theirs, ours = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
         if dist.get_rank() == 0:
-            print(f"{name} {2**power // 1024:7} KiB  clone + dist.reduce {theirs:9.0f} us  torchops {ours:9.0f} us  {ours / theirs:.2f}x")
+            times = f"clone + dist.reduce {theirs:9.0f} us  torchops {ours:9.0f} us"
+            print(f"{name} {2**power // 1024:7} KiB  {times}  {ours / theirs:.2f}x")
 dist.destroy_process_group()

@@ -24,21 +24,22 @@ def gpt2() -> Model:
 
     model = GPT2LMHeadModel(GPT2Config())
     tokens = torch.randint(50257, (16, 1024) if CUDA else (1, 64))
-    return model.parameters(), torch.autocast(tokens.device.type, torch.bfloat16)(lambda: model(tokens, labels=tokens).loss)
+    return model.parameters(), torch.autocast(tokens.device.type, torch.bfloat16)(
+        lambda: model(tokens, labels=tokens).loss
+    )
 
 
 def mixture() -> Model:
     batch = (65536 if CUDA else 2048, 8)
-    logits, means, scales = (torch.randn(*batch, *shape, requires_grad=True) for shape in ((), (6,), (6, 6)))
-    points = torch.randn(batch[0], 6)
+    logits, means = torch.randn(batch, requires_grad=True), torch.randn(*batch, 6, requires_grad=True)
+    factors = (0.1 * torch.randn(*batch, 6, 6).tril() + torch.eye(6)).requires_grad_()
+    points = torch.randn(batch[0], 1, 6)
 
     def loss() -> Tensor:
-        factors = 0.1 * scales.tril() + torch.eye(6)
         components = distributions.MultivariateNormal(means, scale_tril=factors, validate_args=False)
-        weights = distributions.Categorical(logits=logits, validate_args=False)
-        return -distributions.MixtureSameFamily(weights, components, validate_args=False).log_prob(points).mean()
+        return -(components.log_prob(points) + logits.log_softmax(-1)).logsumexp(-1).mean()
 
-    return [logits, means, scales], loss
+    return [logits, means, factors], loss
 
 
 def late_interaction() -> Model:
@@ -53,7 +54,9 @@ def vit() -> Model:
 
     model = timm.create_model("vit_base_patch16_224")
     images = torch.randn(128 if CUDA else 1, 3, 224, 224)
-    return model.parameters(), torch.autocast(images.device.type, torch.bfloat16)(lambda: model(images).logsumexp(-1).mean())
+    return model.parameters(), torch.autocast(images.device.type, torch.bfloat16)(
+        lambda: model(images).logsumexp(-1).mean()
+    )
 
 
 def gaussian_processes() -> Model:
@@ -80,7 +83,8 @@ def gaussian_processes() -> Model:
 def report(build: Callable[[], Model]) -> None:
     print(f"\n== {build.__name__}")
     torch.manual_seed(0)
-    parameters, loss = build()
+    with torch.device("cuda" if CUDA else "cpu"):
+        parameters, loss = build()
     leaves = list(parameters)
 
     def step() -> tuple[Tensor, ...]:
@@ -93,7 +97,5 @@ def report(build: Callable[[], Model]) -> None:
 MODELS = {build.__name__: build for build in (gpt2, mixture, late_interaction, vit, gaussian_processes)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("models", nargs="+", choices=list(MODELS))
-if CUDA:
-    torch.set_default_device("cuda")
 for name in parser.parse_args().models:
     report(MODELS[name])

@@ -17,7 +17,9 @@ from sklearn.decomposition import PCA
 from torch import Tensor
 
 COMPONENTS, DIMENSIONS = 10, 48 if CUDA else 16
-images = torch.tensor(PCA(DIMENSIONS, whiten=True, random_state=0).fit_transform(load_digits().data), dtype=torch.float32, device=DEVICE)
+images = torch.tensor(
+    PCA(DIMENSIONS, whiten=True, random_state=0).fit_transform(load_digits().data), dtype=torch.float32, device=DEVICE
+)
 
 
 def build(ops: Any) -> tuple[Iterable[Tensor], Callable[[], Tensor]]:
@@ -29,7 +31,9 @@ def build(ops: Any) -> tuple[Iterable[Tensor], Callable[[], Tensor]]:
     def loss() -> Tensor:
         factors = below.tril(-1) + log_diagonal.exp().diag_embed()
         whitened = ops.solve_triangular(factors, (images[:, None] - means)[..., None], upper=False)
-        log_density = -0.5 * whitened.square().sum((-2, -1)) - log_diagonal.sum(-1) - DIMENSIONS * math.log(math.tau) / 2
+        log_density = (
+            -0.5 * whitened.square().sum((-2, -1)) - log_diagonal.sum(-1) - DIMENSIONS * math.log(math.tau) / 2
+        )
         return -(log_density + logits.log_softmax(0)).logsumexp(-1).mean()
 
     return [means, below, log_diagonal, logits], loss

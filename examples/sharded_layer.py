@@ -29,8 +29,8 @@ target = x @ torch.randn(256, 32).to(device) + torch.randn(512, 32).to(device)
 
 def sharded(weight: Tensor) -> Tensor:
     """Each rank multiplies its own features, as views, and so trains only its own part of the weight."""
-    mine = [t.tensor_split(world, dim=1)[rank] for t in (x, weight)]
-    return torchops.distributed.reduce(torchops.matmul(*mine, transpose_y=True), root=0)
+    features, part = (t.tensor_split(world, dim=1)[rank] for t in (x, weight))
+    return torchops.distributed.reduce(torchops.matmul(features, part, transpose_y=True), root=0)
 
 
 def train(layer: Callable[[Tensor], Tensor]) -> float:

@@ -32,7 +32,9 @@ def step(matmul: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, ...]:
 
 print(f"{dtype} on {torch.cuda.get_device_name() if cuda else 'the CPU'}")
 torchops.explain(torchops.matmul, tokens.detach().requires_grad_(), keys.mT)
-for name, ours, stock in zip(("loss", "projection's gradient", "keys' gradient"), step(torchops.matmul), step(torch.matmul), strict=True):
+for name, ours, stock in zip(
+    ("loss", "projection's gradient", "keys' gradient"), step(torchops.matmul), step(torch.matmul), strict=True
+):
     difference = ((ours - stock).float().norm() / stock.float().norm()).item()
     print(f"{name}: differs from torch's by {difference:.1e}")
     assert difference < 8 * torch.finfo(dtype).eps

@@ -45,3 +45,12 @@ def either_route(request, device):
     """Each device with the planner's choice and with the reference route."""
     with torchops.routes(request.param):
         yield device
+
+
+@pytest.fixture
+def allow_tf32():
+    """Call it to allow TF32 for the rest of the test."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    yield lambda: setattr(matmul, "fp32_precision", "tf32")
+    matmul.fp32_precision = before

@@ -23,7 +23,9 @@ def assert_rounded(got, want, magnitude, terms, intermediate=0):
     assert got.shape == want.shape
     result = torch.finfo(got.dtype)
     accumulator = min(result.eps, torch.finfo(torch.float32).eps)
-    bound = result.eps * (0.5 * want.abs() + intermediate + result.tiny) + (8 + 4 * terms**0.5) * accumulator * magnitude
+    bound = (
+        result.eps * (0.5 * want.abs() + intermediate + result.tiny) + (8 + 4 * terms**0.5) * accumulator * magnitude
+    )
     excess = (exact(got) - want).abs() - bound
     assert bool((excess <= 0).all()), f"error is over its bound by {excess.max():.3g}, at {excess.argmax()}"
 

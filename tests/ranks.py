@@ -14,12 +14,24 @@ from oracle import with_gradients
 from torchops.distributed import reduce
 
 OPS = ["sum", "avg", "max", "min", "prod"]
-DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool]
+DTYPES = [
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.int8,
+    torch.uint8,
+    torch.int32,
+    torch.int64,
+    torch.bool,
+]
 
 
 def single_process(op, stacked):
     if op == "avg":
-        return stacked.mean(0) if stacked.is_floating_point() else stacked.sum(0).div(len(stacked), rounding_mode="trunc")
+        return (
+            stacked.mean(0) if stacked.is_floating_point() else stacked.sum(0).div(len(stacked), rounding_mode="trunc")
+        )
     return getattr(torch, {"max": "amax", "min": "amin"}.get(op, op))(stacked, 0)
 
 
@@ -27,7 +39,9 @@ def values_and_gradients(device, members, root, group=None):
     """Small integers: they tie, include zeros, and are exact in every dtype."""
     mine, is_root = members.index(dist.get_rank()), dist.get_rank() == root
     layouts = [name for name in LAYOUTS if name not in REPEATING]
-    for turn, (op, dtype) in enumerate((op, dtype) for op in OPS for dtype in DTYPES if (op, dtype) != ("avg", torch.bool)):
+    for turn, (op, dtype) in enumerate(
+        (op, dtype) for op in OPS for dtype in DTYPES if (op, dtype) != ("avg", torch.bool)
+    ):
         torch.manual_seed(turn)
         everyone = torch.randint(-2, 4, (len(members), 5, 6, 7)).to(dtype)
         x = LAYOUTS[layouts[(turn + 3 * mine) % len(layouts)]](everyone[mine].to(device))
@@ -37,7 +51,9 @@ def values_and_gradients(device, members, root, group=None):
         assert torch.equal(x, before)
         if dtype.is_floating_point:
             grad = torch.randn(7, 6, 5).to(dtype).permute(2, 1, 0)
-            _, dx = with_gradients(lambda t, op=op: reduce(t, root, op, group), [x], (grad if is_root else grad * math.nan).to(device))
+            _, dx = with_gradients(
+                lambda t, op=op: reduce(t, root, op, group), [x], (grad if is_root else grad * math.nan).to(device)
+            )
             _, want_dx = with_gradients(lambda t, op=op: single_process(op, t), [everyone.double()], grad.double())
             torch.testing.assert_close(dx.cpu(), want_dx[mine].to(dtype))
 
@@ -54,7 +70,9 @@ def finite_differences(device, rank, world):
         dist.all_reduce(gap)
         assert gap.abs() < 1e-6
         if op != "prod":
-            want = torch.autograd.functional.hvp(lambda t, op=op: single_process(op, t).square().sum(), everyone, direction)[1]
+            want = torch.autograd.functional.hvp(
+                lambda t, op=op: single_process(op, t).square().sum(), everyone, direction
+            )[1]
             torch.testing.assert_close(torch.autograd.grad(dx, x, direction[rank])[0], want[rank])
 
 
@@ -169,12 +187,17 @@ def sharded_and_replicated_under_the_override(device, rank, world):
     batches = torch.randn(world, 3, 4, 5, 6, generator=torch.Generator().manual_seed(1)).to(device)
     plain = Model()
     (sum(map(plain, batches)) / world).backward()
-    for wrap in (torch.nn.parallel.DistributedDataParallel, lambda m: fully_shard(m, mesh=init_device_mesh(device, (world,)))):
+    for wrap in (
+        torch.nn.parallel.DistributedDataParallel,
+        lambda m: fully_shard(m, mesh=init_device_mesh(device, (world,))),
+    ):
         model = wrap(Model())
         with torchops.override(), logged() as calls:
             model(batches[rank]).backward()
             (grad,) = (p.grad for p in model.parameters())
-            torch.testing.assert_close(grad.amax(-1).full_tensor() if isinstance(grad, DTensor) else grad.amax(-1), plain.weight.grad.amax(-1))
+            torch.testing.assert_close(
+                grad.amax(-1).full_tensor() if isinstance(grad, DTensor) else grad.amax(-1), plain.weight.grad.amax(-1)
+            )
         torch.testing.assert_close(grad.full_tensor() if isinstance(grad, DTensor) else grad, plain.weight.grad)
         assert {call.operator for call in calls if call.rerouted} == {"matmul", "amax"}
 

@@ -20,13 +20,17 @@ ROOT = Path(__file__).parents[1]
 
 def python(*arguments, status=0, cwd=ROOT, **environment):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env={**os.environ, **environment}, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        command, cwd=cwd, env={**os.environ, **environment}, capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == status, done.stderr
     return done.stdout + done.stderr
 
 
 def test_importing_leaves_cuda_alone_and_reads_the_routes_switch():
-    code = "import torch, torchops; assert not torch.cuda.is_initialized(); torchops.explain('mm', *torch.ones(2, 3, 3))"
+    code = (
+        "import torch, torchops; assert not torch.cuda.is_initialized(); torchops.explain('mm', *torch.ones(2, 3, 3))"
+    )
     assert "out: reference" in python("-c", code, TORCHOPS_ROUTES="reference")
 
 
@@ -45,7 +49,9 @@ def test_info():
 def test_run_passes_arguments_and_status_and_lists_the_calls(tmp_path):
     (tmp_path / "helper.py").write_text("import torch\nx = torch.ones(3, 1, 4, 4)")
     script = tmp_path / "my script.py"
-    script.write_text("import sys\nfrom helper import x\nx @ x.transpose(0, 1), x.sum()\nprint(sys.argv[1:])\nsys.exit(3)")
+    script.write_text(
+        "import sys\nfrom helper import x\nx @ x.transpose(0, 1), x.sum()\nprint(sys.argv[1:])\nsys.exit(3)"
+    )
     output = python("-m", "torchops", "run", script, "--only", "a b", status=3)
     assert "['--only', 'a b']" in output
     assert "torchops  matmul    an operand is broadcast  float32 [3, 1, 4, 4] [1, 3, 4, 4]" in output
@@ -59,7 +65,17 @@ def test_bench_refuses_an_unknown_name():
 
 @pytest.mark.cuda
 def test_bench_saves_figures_and_a_chart(tmp_path):
-    python("-m", "torchops", "bench", "bmm_bf16", "--no-compile", "--json", tmp_path / "a.json", "--chart", tmp_path / "a.png")
+    python(
+        "-m",
+        "torchops",
+        "bench",
+        "bmm_bf16",
+        "--no-compile",
+        "--json",
+        tmp_path / "a.json",
+        "--chart",
+        tmp_path / "a.png",
+    )
     assert json.loads((tmp_path / "a.json").read_text())["rows"][0]["correct"]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
@@ -71,7 +87,9 @@ def test_the_published_figures_draw(tmp_path):
 
 def test_every_sweep_problem_has_a_plan():
     for workload in random_workloads(100, seed=0):
-        plan = torchops.explain(lambda *inputs, w=workload: w.call(torchops, *inputs), *workload.inputs("meta"), quiet=True)
+        plan = torchops.explain(
+            lambda *inputs, w=workload: w.call(torchops, *inputs), *workload.inputs("meta"), quiet=True
+        )
         assert plan.backward
         assert "reference" not in {step.route for step in plan.steps}, workload.name
 
@@ -89,7 +107,17 @@ def test_training_examples_learn_alike(example):
     [
         (["examples/training_step.py"], "ms a step"),
         (["examples/drop_in.py", "mixture", "late_interaction"], "largest relative difference"),
-        (["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "examples/sharded_layer.py"], "loss over 2 ranks"),
+        (
+            [
+                "-m",
+                "torch.distributed.run",
+                "--standalone",
+                "--local-addr=127.0.0.1",
+                "--nproc-per-node=2",
+                "examples/sharded_layer.py",
+            ],
+            "loss over 2 ranks",
+        ),
     ],
 )
 def test_examples_that_check_themselves(arguments, expected):

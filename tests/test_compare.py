@@ -28,7 +28,7 @@ def test_a_step_is_run_both_ways_from_one_random_state(device, tmp_path, capsys)
     assert report.torchops_peak_bytes < report.stock_peak_bytes
     rows = {row.operator: row for row in report.rows}
     assert (rows["matmul"].calls, rows["matmul"].shapes) == (2, "float32 [8, 1, 16, 32] [1, 24, 32, 40]")
-    assert rows["matmul"].route == "blas/blas/blas"
+    assert rows["matmul"].route == "/".join(s.route for s in torchops.explain("matmul", q, d.mT, quiet=True).steps)
     assert max(rows["matmul"].result_difference, rows["amax"].gradient_difference) < 1e-5
     assert (rows["sum"].rerouted, rows["sum"].reason, rows["sum"].stock_seconds) == (False, "nothing to gain", None)
     assert capsys.readouterr().out == f"{report}\n"
@@ -38,8 +38,8 @@ def test_a_step_is_run_both_ways_from_one_random_state(device, tmp_path, capsys)
 
 
 def test_a_real_difference_shows():
-    x = torch.ones(70000, dtype=torch.float16, requires_grad=True)
-    report = torchops.compare(lambda: torch.autograd.grad(x.amax(), x), repeats=1, quiet=True)
+    x = torch.ones(2, 70000, dtype=torch.float16, requires_grad=True)
+    report = torchops.compare(lambda: torch.autograd.grad(x.amax(1).sum(), x), repeats=1, quiet=True)
     assert report.difference == report.rows[0].gradient_difference == float("inf")
 
 

@@ -22,7 +22,13 @@ def run_ranks(check, backend, world):
     settings = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "OMP_NUM_THREADS": "1"}
     ranks = [
         subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("ranks.py"), check, backend, *map(str, (rank, world, store.port))],
+            [
+                sys.executable,
+                Path(__file__).with_name("ranks.py"),
+                check,
+                backend,
+                *map(str, (rank, world, store.port)),
+            ],
             env={**os.environ, **settings, "NCCL_HOSTID": f"rank{rank}"},
         )
         for rank in range(world)

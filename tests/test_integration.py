@@ -27,7 +27,9 @@ class Case:
 
 
 def solving(solve, **options):
-    return lambda a, b: solve(a + 5 * torch.eye(a.shape[-1], device=a.device), b.float() if b.itemsize == 2 else b, **options)
+    return lambda a, b: solve(
+        a + 5 * torch.eye(a.shape[-1], device=a.device), b.float() if b.itemsize == 2 else b, **options
+    )
 
 
 CASES = {
@@ -46,7 +48,11 @@ CASES = {
     "amax": Case(lambda x: torchops.amax(x, 1), lambda x: x.amax(1), [(2, 3, 4)], complex=False),
     "amin_long": Case(lambda x: torchops.amin(x, 1), lambda x: x.amin(1), [(2, 67)], complex=False),
     "max": Case(torchops.max, torch.max, [(3, 4)], complex=False),
-    "solve": Case(solving(torchops.solve_triangular, upper=True), solving(torch.linalg.solve_triangular, upper=True), [(2, 1, 3, 3), (2, 3, 2)]),
+    "solve": Case(
+        solving(torchops.solve_triangular, upper=True),
+        solving(torch.linalg.solve_triangular, upper=True),
+        [(2, 1, 3, 3), (2, 3, 2)],
+    ),
     "solve_right_unit": Case(
         solving(torchops.solve_triangular, upper=False, left=False, unitriangular=True),
         solving(torch.linalg.solve_triangular, upper=False, left=False, unitriangular=True),
@@ -124,8 +130,11 @@ def test_compile_with_dynamic_shapes(device):
     torch.compiler.reset()
     compiled = torch.compile(partial(everything, "ours"), fullgraph=True, dynamic=True)
     for growth, stance in ((1, "default"), (2, "fail_on_recompile")):
-        cases = [Case(None, None, [[n if n == 1 else n * growth for n in shape] for shape in c.shapes]) for c in CASES.values()]
-        inputs = [case.inputs(device) for case in cases]
+        cases = [
+            Case(None, None, [[n if n == 1 else n * growth for n in shape] for shape in c.shapes])
+            for c in CASES.values()
+        ]
+        inputs = [[t.detach().clone().requires_grad_() for t in case.inputs(device)] for case in cases]
         with torch.compiler.set_stance(stance):
             got = step(compiled, inputs)
         torch.testing.assert_close(got, step(partial(everything, "stock"), inputs))

@@ -17,7 +17,10 @@ def legacy_solve(b, a, upper=True, transpose=False, unitriangular=False):
 
 
 DIRECT = {
-    **{name: getattr(torchops, name) for name in ("matmul", "mm", "bmm", "addmm", "sum", "mean", "nansum", "amax", "amin", "max", "min")},
+    **{
+        name: getattr(torchops, name)
+        for name in ("matmul", "mm", "bmm", "addmm", "sum", "mean", "nansum", "amax", "amin", "max", "min")
+    },
     "nn.functional.linear": torchops.linear,
     "linalg.solve_triangular": torchops.solve_triangular,
     "triangular_solve": legacy_solve,
@@ -57,13 +60,18 @@ def test_samples(device, info, dtype):
                 # Within a few roundings of the largest element, or no further from the truth than torch is.
                 ulps = (2 if dtype.itemsize == 2 else 64) * max(torch.finfo(t).eps for t in (dtype, ours.dtype))
                 spans = [t.abs().nan_to_num(0, 0).max().item() if t.numel() else 0 for t in (truth, theirs - truth)]
-                torch.testing.assert_close(ours.to(truth.dtype), truth, rtol=0, atol=ulps * max(spans[0], 1) + spans[1], equal_nan=True)
+                torch.testing.assert_close(
+                    ours.to(truth.dtype), truth, rtol=0, atol=ulps * max(spans[0], 1) + spans[1], equal_nan=True
+                )
 
 
 @pytest.mark.parametrize("info", [info for info in INFOS if info.error_inputs_func], ids=lambda info: info.full_name)
 def test_error_inputs(device, info):
     for case in info.error_inputs(device):
         sample = case.sample_input
-        for function, switch, message in ((info.op, torchops.override(), case.error_regex), (DIRECT[info.name], nullcontext(), None)):
+        for function, switch, message in (
+            (info.op, torchops.override(), case.error_regex),
+            (DIRECT[info.name], nullcontext(), None),
+        ):
             with switch, pytest.raises(case.error_type, match=message or None):
                 function(sample.input, *sample.args, **sample.kwargs)

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from layouts import make
-from torch._dynamo.backends.common import aot_autograd
 from oracle import with_gradients
+from torch._dynamo.backends.common import aot_autograd
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -49,8 +49,16 @@ def well_posed(a):
         ("min", torch.min, [(3, 4)]),
         ("nansum", lambda x: x.nansum(), [(3, 4)]),
         ("mean", lambda x: x.expand(2**20, 3, 4).mean(), [(3, 4)]),
-        ("linalg_solve_triangular", lambda a, b: torch.linalg.solve_triangular(well_posed(a), b, upper=False, left=False), [(4, 4), (3, 2, 4)]),
-        ("triangular_solve", lambda a, b: torch.cat(tuple(torch.triangular_solve(b, well_posed(a), transpose=True)), -1), [(4, 4), (3, 4, 2)]),
+        (
+            "linalg_solve_triangular",
+            lambda a, b: torch.linalg.solve_triangular(well_posed(a), b, upper=False, left=False),
+            [(4, 4), (3, 2, 4)],
+        ),
+        (
+            "triangular_solve",
+            lambda a, b: torch.cat(tuple(torch.triangular_solve(b, well_posed(a), transpose=True)), -1),
+            [(4, 4), (3, 4, 2)],
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
@@ -171,7 +179,9 @@ def test_compile_traces_stock_operators():
 
     inputs = [make(shape) for shape in BROADCAST]
     with torchops.override():
-        got = with_gradients(torch.compile(lambda x, y: (x @ y).amax(), backend=aot_autograd(fw_compiler=keep)), inputs, None)
+        got = with_gradients(
+            torch.compile(lambda x, y: (x @ y).amax(), backend=aot_autograd(fw_compiler=keep)), inputs, None
+        )
     torch.testing.assert_close(got, with_gradients(lambda x, y: (x @ y).amax(), inputs, None))
     assert ["torchops" in code for code in graphs] == [False, False]
 
@@ -182,7 +192,11 @@ def test_flops_are_counted_like_stocks():
             function(*(make(shape).requires_grad_() for shape in shapes)).sum().backward()
         return counter.get_total_flops()
 
-    assert flops(torch.matmul, BROADCAST, torchops.override()) == flops(torchops.matmul, BROADCAST) == 3 * 2 * 6 * 4 * 5 * 6
+    assert (
+        flops(torch.matmul, BROADCAST, torchops.override())
+        == flops(torchops.matmul, BROADCAST)
+        == 3 * 2 * 6 * 4 * 5 * 6
+    )
     assert flops(lambda x, y: torchops.matmul(x, y, True), [(5, 4), (5, 6)]) == 3 * 2 * 4 * 5 * 6
     for ours, stock, shapes in [
         (torchops.bmm, torch.bmm, [(2, 3, 4), (2, 4, 5)]),
@@ -201,7 +215,9 @@ def test_an_exported_program_reloads():
 
     x, y = (make(shape) for shape in BROADCAST)
     saved = io.BytesIO()
-    torch.export.save(torch.export.export(Model(), (x, y), dynamic_shapes=({0: torch.export.Dim("batch")}, None)), saved)
+    torch.export.save(
+        torch.export.export(Model(), (x, y), dynamic_shapes=({0: torch.export.Dim("batch")}, None)), saved
+    )
     saved.seek(0)
     program = torch.export.load(saved)
     assert "torchops.amax" in str(program.graph)

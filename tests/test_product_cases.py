@@ -36,7 +36,9 @@ def test_an_empty_sum(device):
 )
 def test_strided_incoming_gradients(routed_device, consume):
     inputs = [make((3, 2, 40, 24), device=routed_device), make((2, 24, 36), device=routed_device)]
-    got, want = (with_gradients(lambda x, y, f=f: consume(f(x, y)), inputs, None) for f in (torchops.matmul, torch.matmul))
+    got, want = (
+        with_gradients(lambda x, y, f=f: consume(f(x, y)), inputs, None) for f in (torchops.matmul, torch.matmul)
+    )
     torch.testing.assert_close(got, want)
 
 
@@ -70,12 +72,19 @@ def test_a_broadcast_operand_is_not_expanded():
     before = torch.cuda.memory_allocated()
     results = with_gradients(torchops.matmul, [x, y], grad)
     assert torch.cuda.max_memory_allocated() - before < 1.1 * sum(t.nbytes for t in results)
-    torch.testing.assert_close(exact(results[2][-1]), exact(x[:, -1, 0]).T @ exact(grad[:, -1, 0]), rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(
+        exact(results[2][-1]), exact(x[:, -1, 0]).T @ exact(grad[:, -1, 0]), rtol=1e-4, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [((1027, 515), (515, 2051)), ((8, 12, 197, 64), (8, 12, 64, 197)), ((128, 128), (64, 128, 392)), ((16, 1, 32, 64), (1, 32, 64, 180))],
+    [
+        ((1027, 515), (515, 2051)),
+        ((8, 12, 197, 64), (8, 12, 64, 197)),
+        ((128, 128), (64, 128, 392)),
+        ((16, 1, 32, 64), (1, 32, 64, 180)),
+    ],
 )
 @pytest.mark.parametrize("layout", ["contiguous", "heads", "misaligned"])
 def test_sizes_at_which_packing_and_partial_sums_pay(device, a, b, layout):
@@ -87,13 +96,16 @@ def test_sizes_at_which_packing_and_partial_sums_pay(device, a, b, layout):
 
 
 @pytest.mark.cuda
-def test_tf32_is_used_only_when_allowed(monkeypatch):
+def test_tf32_is_used_only_when_allowed(allow_tf32):
     bias, x, y = (make(shape, torch.float32, "cuda") for shape in ((512,), (512, 512), (512, 512)))
 
     def errors():
-        pairs = [(torchops.matmul(x, y), exact(x) @ exact(y)), (torchops.addmm(bias, x, y), exact(x) @ exact(y) + exact(bias))]
+        pairs = [
+            (torchops.matmul(x, y), exact(x) @ exact(y)),
+            (torchops.addmm(bias, x, y), exact(x) @ exact(y) + exact(bias)),
+        ]
         return [(exact(got) - want).norm() / want.norm() for got, want in pairs]
 
     assert max(errors()) < 2e-6
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    allow_tf32()
     assert min(errors()) > 1e-5

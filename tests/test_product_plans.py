@@ -25,7 +25,11 @@ def plan(*args, op="matmul"):
 )
 def test_matrices_go_to_blas_as_they_lie(x, y):
     explanation = plan(x, y)
-    assert [(step.result, step.route) for step in explanation.steps] == [("out", "blas"), ("dx", "blas"), ("dy", "blas")]
+    assert [(step.result, step.route) for step in explanation.steps] == [
+        ("out", "blas"),
+        ("dx", "blas"),
+        ("dy", "blas"),
+    ]
     assert explanation.copied_bytes == 0
 
 
@@ -71,6 +75,15 @@ def test_a_misaligned_half_result_is_packed_once_per_pass_and_only_when_it_pays(
     assert explanation["out"].copied_bytes == (8192 + 768) * 50257 * 2
     assert "reuses packed out_grad" in explanation["dy"].detail
     assert plan(meta(8192, 768, dtype=F32), meta(50257, 768, dtype=F32).T).copied_bytes == 0
+
+
+def test_odd_heads_and_a_sum_over_two_axes_take_the_tensor_core_kernel():
+    q = meta(32, 99, 6, 64).transpose(1, 2)
+    heads = plan(q, q.mT)
+    assert ([step.route for step in heads.steps], heads.copied_bytes) == (["mma"] * 3, 0)
+    shared = plan(meta(200, 8, 64, 256), meta(8, 256, 256))["dy"]
+    assert (shared.route, shared.copied_bytes) == ("mma", 0)
+    assert "k=200x64" in shared.detail
 
 
 def test_bias_goes_into_the_epilogue():

@@ -21,7 +21,7 @@ PROBLEMS = [
     ((), []),
     ((7, 1), [1]),
     ((1100, 4), [1]),
-    ((300, 7, 7), [1, 2]),
+    ((300, 3, 7), [1, 2]),
     ((9, 64), [-1]),
     ((70, 180), [1]),
     ((5, 1024), [1]),
@@ -45,7 +45,11 @@ def definition(op, x, dim, g):
     if op in SUMS:
         counted = ~x.isnan() if op == "nansum" else torch.ones_like(x, dtype=torch.bool)
         terms = x.where(counted, 0) / (length if op == "mean" else 1)
-        return terms.sum(dim, True), terms.abs().sum(dim, True), torch.where(counted, g / (length if op == "mean" else 1), 0)
+        return (
+            terms.sum(dim, True),
+            terms.abs().sum(dim, True),
+            torch.where(counted, g / (length if op == "mean" else 1), 0),
+        )
     out = x.amax(dim, True) if op.endswith("max") else x.amin(dim, True)
     ties = (x == out) | (x.isnan() if op in ("max", "min") else False)
     count = ties.sum(dim, True)
@@ -74,9 +78,9 @@ def check(op, x, dim, keepdim=False, grad_layout="contiguous"):
     out, dx = with_gradients(lambda t: getattr(ops, op)(t, dim, keepdim), [x], grad)
     want, magnitude, want_dx = definition(op, exact(x), dim, exact(grad).reshape(x.to("meta").sum(dim, True).shape))
     assert (out.shape, out.dtype, dx.dtype, out.is_contiguous()) == (shape, x.dtype, x.dtype, True)
-    assert_same(out, want, magnitude, terms=x.numel() / out.numel())
+    for result in (out, getattr(ops, op)(x, dim, keepdim)):
+        assert_same(result, want, magnitude, terms=x.numel() / out.numel())
     assert_same(dx, want_dx, want_dx.abs(), terms=0)
-    torch.testing.assert_close(getattr(ops, op)(x, dim, keepdim), out, equal_nan=True)
     given = {"sum": (grad, x.shape), "mean": (grad, x.shape), "nansum": (x, grad)}.get(op, (x, out, grad))
     torch.testing.assert_close(getattr(ops, f"{op}_grad")(*given, dim, keepdim), dx, rtol=0, atol=0, equal_nan=True)
     return dx
@@ -108,6 +112,18 @@ def test_every_problem(either_route, op, dtype):
 def test_random_problems(either_route, op, axes, dtype, kind, layout, grad_layout, keepdim):
     x = LAYOUTS[layout](data([size for size, _ in axes], dtype, either_route, kind))
     check(op, x, [i for i, (_, reduced) in enumerate(axes) if reduced], keepdim, grad_layout)
+
+
+@pytest.mark.parametrize("length", [49, 180])
+@pytest.mark.parametrize("op", ["mean", "nansum", "amax", "min"])
+def test_many_odd_rows(device, op, length):
+    for kind, layout in (
+        ("random", "contiguous"),
+        ("ties", "contiguous"),
+        ("ties", "misaligned"),
+        ("nans", "misaligned"),
+    ):
+        check(op, LAYOUTS[layout](data((4500, length), torch.bfloat16, device, kind)), [1])
 
 
 @pytest.mark.parametrize("layout", DENSE)
@@ -210,7 +226,9 @@ def test_dtype_argument(device, op, given, dtype):
     got = with_gradients(lambda t: getattr(torchops, op)(t, 1, dtype=dtype), [x], grad)
     want = with_gradients(lambda t: getattr(torch, op)(t.to(dtype), 1), [x], grad)
     torch.testing.assert_close(got[0], want[0])
-    torch.testing.assert_close(got[1], want[1], rtol=1e-2 if torch.float16 == dtype or given.itemsize == 2 else 1e-6, atol=1e-7)
+    torch.testing.assert_close(
+        got[1], want[1], rtol=1e-2 if torch.float16 == dtype or given.itemsize == 2 else 1e-6, atol=1e-7
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)

@@ -14,7 +14,10 @@ from oracle import assert_rounded, exact, with_gradients
 import torchops
 
 ops = torch.ops.torchops
-VARIANTS = [dict(zip(("upper", "transpose", "unitriangular", "left"), flags, strict=True)) for flags in itertools.product([False, True], repeat=4)]
+VARIANTS = [
+    dict(zip(("upper", "transpose", "unitriangular", "left"), flags, strict=True))
+    for flags in itertools.product([False, True], repeat=4)
+]
 LOWER = {"upper": False, "transpose": False, "unitriangular": False, "left": True}
 
 # The batch of a, the batch of b, the order and the columns.
@@ -27,6 +30,7 @@ PROBLEMS = [
     ((9,), (9,), 32, 1),
     ((3,), (3,), 27, 20),
     ((2,), (2,), 8, 1500),
+    ((3,), (3,), 3, 140),
     ((4,), (300, 4), 16, 1),
     ((), (5, 3), 6, 4),
     ((3, 1), (7,), 12, 2),
@@ -101,8 +105,12 @@ def test_random_problems(either_route, batch, n, columns, dtype, variant, layout
     check(batch_a, batch_b, n, columns, dtype, either_route, variant, layouts)
 
 
-@pytest.mark.parametrize("problem", [((2,), (2,), 600, 600), ((), (), 2100, 40), ((3,), (3,), 500, 1)], ids=str)
-@pytest.mark.parametrize(("dtype", "variant"), [(torch.float32, 1), (torch.float64, 10), (torch.complex64, 13)], ids=str)
+@pytest.mark.parametrize(
+    "problem", [((2,), (2,), 600, 600), ((), (), 2100, 40), ((3,), (3,), 500, 1), ((), (), 1100, 1)], ids=str
+)
+@pytest.mark.parametrize(
+    ("dtype", "variant"), [(torch.float32, 1), (torch.float64, 10), (torch.complex64, 13)], ids=str
+)
 def test_large_orders(device, problem, dtype, variant):
     if device == "cpu" and (problem[2] > 2000) != (dtype == torch.float32):
         problem = (*problem[:2], 90, problem[3])
@@ -119,12 +127,12 @@ def test_strides_are_torchs_and_the_operands(device, layout, left):
 
 def backward_error(a, b):
     x = torchops.solve_triangular(a, b, upper=False).double()
-    return ((a.double() @ x - b).abs() / (a.double().abs() @ x.abs() + b.abs())).max()
+    return ((a.double() @ x - b).abs() / (a.double().abs() @ x.abs() + b.abs()).clamp_min(1e-300)).max()
 
 
 @pytest.mark.parametrize(("n", "columns"), [(8, 8), (32, 1), (32, 32), (64, 128), (300, 2), (700, 1200)])
-def test_backward_error_on_ill_conditioned_factors(device, n, columns, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_backward_error_on_ill_conditioned_factors(device, n, columns, allow_tf32):
+    allow_tf32()
     points = torch.linspace(0, 1, n, dtype=torch.float64)
     smooth = torch.linalg.cholesky((-((points[:, None] - points) ** 2)).exp() + 1e-10 * torch.eye(n))
     for a in (smooth, torch.ones(n, n).tril()):
@@ -172,6 +180,10 @@ def test_bad_input_is_named(shapes, message):
     ],
 )
 def test_routes(a, b, routes, detail):
-    plan = torchops.explain("solve_triangular", meta(*a, dtype=torch.float32), meta(*b, dtype=torch.float32), upper=False, quiet=True)
-    assert [(step.result, step.route) for step in plan.steps] == list(zip(["out", "db", "da"], routes.split(), strict=True))
+    plan = torchops.explain(
+        "solve_triangular", meta(*a, dtype=torch.float32), meta(*b, dtype=torch.float32), upper=False, quiet=True
+    )
+    assert [(step.result, step.route) for step in plan.steps] == list(
+        zip(["out", "db", "da"], routes.split(), strict=True)
+    )
     assert (plan["out"].detail, plan.copied_bytes) == (detail, 0)

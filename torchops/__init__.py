@@ -10,4 +10,28 @@ from torchops._routes import routes
 from torchops._solve import solve_triangular
 
 __version__ = "0.1.0"
-__all__ = ["Explanation", "Report", "Step", "addmm", "amax", "amin", "bmm", "compare", "disable", "distributed", "enable", "explain", "linear", "matmul", "max", "mean", "min", "mm", "nansum", "override", "routes", "solve_triangular", "sum"]
+__all__ = [
+    "Explanation",
+    "Report",
+    "Step",
+    "addmm",
+    "amax",
+    "amin",
+    "bmm",
+    "compare",
+    "disable",
+    "distributed",
+    "enable",
+    "explain",
+    "linear",
+    "matmul",
+    "max",
+    "mean",
+    "min",
+    "mm",
+    "nansum",
+    "override",
+    "routes",
+    "solve_triangular",
+    "sum",
+]

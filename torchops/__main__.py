@@ -25,7 +25,9 @@ def _info(_: argparse.Namespace) -> int:
     matmul = torch.backends.cuda.matmul
     facts = {
         "torchops": f"{torchops.__version__} in {Path(torchops.__file__).parent}",
-        "built for": f"CUDA {BUILD['cuda']}, architectures {BUILD['architectures']}" if BUILD["cuda"] else "the CPU only",
+        "built for": f"CUDA {BUILD['cuda']}, architectures {BUILD['architectures']}"
+        if BUILD["cuda"]
+        else "the CPU only",
         "torch": torch.__version__,
         "python": f"{platform.python_version()} on {platform.platform()}",
         "CPU": f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
@@ -49,7 +51,11 @@ def _tally(calls: list[Call], shapes_shown: int = 3) -> str:
             rows.append([*rows[-1][:3], f"{len(others)} other shapes", sum(number for _, number in others)])
     rerouted = sum(call.calls for call in calls if call.rerouted)
     summary = f"torchops: rerouted {rerouted} of {sum(call.calls for call in calls)} calls"
-    return f"{table(['ran on', 'operator', 'why', 'shapes', 'calls'], rows, text_columns=4)}\n{summary}" if rows else summary
+    return (
+        f"{table(['ran on', 'operator', 'why', 'shapes', 'calls'], rows, text_columns=4)}\n{summary}"
+        if rows
+        else summary
+    )
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -6,13 +6,14 @@ import json
 import math
 import os
 import random
+import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from torchops._measure import Step, peak_bytes, table, wall_seconds
 from torchops._override import Call, Only, logged, override
 
 FORMAT_VERSION = 1
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -175,28 +177,38 @@ def compare(step: Step, *, only: Only = None, repeats: int = 5, quiet: bool = Fa
         raise ValueError(f"torchops.compare: repeats must be at least 1, but it is {repeats}")
     ours_on = list(only) if only is not None and not isinstance(only, str) else only
 
-    def side(selection: Only) -> tuple[float, int, list[Tensor]]:
-        with override(selection):
-            with _same_random_state():
-                returned = [t.detach().to("cpu", copy=True) for t in _tensors(step())]
-            with _same_random_state():
-                return wall_seconds(step, repeats), peak_bytes(step, cuda), returned
+    def on_both_sides(measure: Callable[[], T]) -> list[T]:
+        results = []
+        for selection in ((), ours_on):
+            with _same_random_state(), override(selection):
+                results.append(measure())
+        return results
 
     with _same_random_state(), override(ours_on), logged(keep_arguments=True) as calls:
         seen = _tensors(step())
-    cuda = any(t.is_cuda for t in seen + _tensors([call.arguments for call in calls])) or (not seen and torch.cuda.is_initialized())
+    cuda = any(t.is_cuda for t in seen + _tensors([call.arguments for call in calls])) or (
+        not seen and torch.cuda.is_initialized()
+    )
     del seen
     with _same_random_state(), torch.enable_grad():
         rows = [
-            _replay(call, repeats) if call.arguments else Row(call.operator, call.shapes, call.calls, call.rerouted, call.reason)
+            _replay(call, repeats)
+            if call.arguments
+            else Row(call.operator, call.shapes, call.calls, call.rerouted, call.reason)
             for call in calls
         ]
     calls.clear()
     rows.sort(key=lambda row: (-row.calls * (row.stock_seconds or 0), -row.calls))
 
-    (stock_seconds, stock_peak, stock), (seconds, peak, ours) = side(()), side(ours_on)
+    stock, ours = on_both_sides(lambda: [t.detach().to("cpu", copy=True) for t in _tensors(step())])
+    stock_peak, peak = on_both_sides(lambda: peak_bytes(step, cuda))
+    # The sides take turns, because a GPU slows as it warms.
+    rounds = [on_both_sides(lambda: wall_seconds(step, 1)) for _ in range(repeats)]
+    stock_seconds, seconds = map(statistics.median, zip(*rounds, strict=True))
     device = torch.cuda.get_device_name() if cuda else "the CPU"
-    report = Report(device, str(torch.__version__), tuple(rows), stock_seconds, seconds, stock_peak, peak, _difference(ours, stock))
+    report = Report(
+        device, str(torch.__version__), tuple(rows), stock_seconds, seconds, stock_peak, peak, _difference(ours, stock)
+    )
     if not quiet:
         print(report)
     return report

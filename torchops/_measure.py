@@ -14,7 +14,9 @@ from torch.profiler import ProfilerActivity, profile
 Step = Callable[[], Any]
 
 
-def training_step(forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+def training_step(
+    forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
+) -> Callable[[], tuple[Tensor, ...]]:
     """Forward and backward: returns the result and the gradient of every input."""
 
     def step() -> tuple[Tensor, ...]:
@@ -68,5 +70,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     sides = ["<" if i < text_columns else ">" for i in range(len(header))]
     return "\n".join(
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip() for row in cells
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        for row in cells
     )

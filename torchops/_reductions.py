@@ -35,21 +35,39 @@ def _total(
 
 
 def sum(
-    input: Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor | None = None, **names: Any
+    input: Tensor,
+    dim: Dim = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    **names: Any,
 ) -> Tensor:
     """`torch.sum`. Its gradient is a broadcast view, and only sizes are saved for it."""
     return _total(_sum, input, dim, keepdim, dtype, out, names)
 
 
 def mean(
-    input: Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor | None = None, **names: Any
+    input: Tensor,
+    dim: Dim = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    **names: Any,
 ) -> Tensor:
     """`torch.mean`. Its gradient is a broadcast view, and only sizes are saved for it."""
     return _total(_mean, input, dim, keepdim, dtype, out, names)
 
 
 def nansum(
-    input: Tensor, dim: Dim = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Tensor | None = None, **names: Any
+    input: Tensor,
+    dim: Dim = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    **names: Any,
 ) -> Tensor:
     """`torch.nansum`. One bit per element is saved for its gradient."""
     return _total(_nansum, input, dim, keepdim, dtype, out, names)

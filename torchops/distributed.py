@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -27,14 +29,19 @@ _OPS = (
 def _name_of(op: str | dist.ReduceOp | dist.ReduceOp.RedOpType) -> str:
     if isinstance(op, str):
         return op
-    for name, known in _OPS:
-        if op == known:
-            return name
+    # torch.compile can trace only the first of these comparisons.
+    for same in (operator.is_, operator.eq):
+        for name, known in _OPS:
+            if same(op, known):
+                return name
     raise ValueError(f"torchops.reduce: op must be sum, avg, max, min or prod, but got {op}")
 
 
 def reduce(
-    x: Tensor, root: int, op: str | dist.ReduceOp | dist.ReduceOp.RedOpType = "sum", group: dist.ProcessGroup | None = None
+    x: Tensor,
+    root: int,
+    op: str | dist.ReduceOp | dist.ReduceOp.RedOpType = "sum",
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """Reduces `x` over the ranks of `group`. Global rank `root` gets the result, and the others get zeros.
 
@@ -42,7 +49,9 @@ def reduce(
     its backward then all must. Only the root's incoming gradient counts.
     """
     if not dist.is_initialized():
-        raise RuntimeError("torchops.reduce: there is no process group; call torch.distributed.init_process_group first")
+        raise RuntimeError(
+            "torchops.reduce: there is no process group; call torch.distributed.init_process_group first"
+        )
     if group is None:
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):

@@ -9,7 +9,8 @@
 namespace strided {
 
 inline void check(cudaError_t status, const char* what) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string("torchops: ") + what + ": " + cudaGetErrorString(status));
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("torchops: ") + what + ": " + cudaGetErrorString(status));
 }
 
 }  // namespace strided

@@ -28,8 +28,9 @@ enum class Routes : uint8_t {
 // The defaults are an H100's, which is what plans are made for when no GPU is present.
 struct Target {
   bool cuda = true;
-  int processors = 132;  // multiprocessors, or CPU threads
-  int capability = 90;
+  int processors = 132;           // multiprocessors, or CPU threads
+  int capability = 90;            // the lower of the GPU's and that which its kernels were compiled for
+  int shared_bytes = 227 * 1024;  // the most that a block can have
   Routes routes = Routes::all;
   bool tf32 = false;
 };

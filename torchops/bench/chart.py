@@ -20,7 +20,9 @@ def draw(results: dict[str, Any], path: Path) -> None:
         for place, (side, (label, colour)) in enumerate(SIDES.items()):
             if side in rows[0]:
                 shares = [100 * row["floor"] / row[side] for row in rows]
-                bars = axes.barh([i + 0.27 * (place - 1) for i in range(len(rows))], shares, 0.27, label=label, color=colour)
+                bars = axes.barh(
+                    [i + 0.27 * (place - 1) for i in range(len(rows))], shares, 0.27, label=label, color=colour
+                )
                 if side == "ours":
                     axes.bar_label(bars, [f"{row['eager'] / row['ours']:.1f}x" for row in rows], padding=2, fontsize=8)
         axes.set_yticks(range(len(rows)), [row["name"] for row in rows], fontsize=8)

@@ -74,7 +74,9 @@ def _solve(rng: random.Random) -> Workload:
     a, b = (*_broadcast(rng, batch, 0.2), n, n), (*batch, n, columns)
     layouts = _layout(rng), _layout(rng)
     plain = solve(_name(dtype, a, layouts[0], "\\", b, layouts[1]), a, b, dtype)
-    return replace(plain, inputs=lambda device: [LAYOUTS[name](t) for name, t in zip(layouts, plain.inputs(device), strict=True)])
+    return replace(
+        plain, inputs=lambda device: [LAYOUTS[name](t) for name, t in zip(layouts, plain.inputs(device), strict=True)]
+    )
 
 
 def random_workloads(each: int, seed: int) -> list[Workload]:

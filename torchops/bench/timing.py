@@ -93,7 +93,13 @@ def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds
         torch.compiler.reset()
         steps["compile"] = training_step(torch.compile(stock, dynamic=False), inputs, grad)
     pairs = zip(steps["ours"](), training_step(stock, _widened(inputs), *_widened([grad]))(), strict=True)
-    error = torch.stack([(got - want).norm() / want.norm().clamp_min(1e-300) for got, want in pairs]).max().item()
+    # The gradient of a long fp16 mean is below that type's normal range, where only an absolute error means anything.
+    tiny = torch.finfo(grad.dtype).tiny
+    error = (
+        torch.stack([(got - want).norm() / want.norm().clamp_min(tiny * want.numel() ** 0.5) for got, want in pairs])
+        .max()
+        .item()
+    )
     row = {"family": workload.family, "name": workload.name, "floor": floor, "error": error}
     row["correct"] = error <= TOLERANCE[grad.dtype]
     for side, step in steps.items():

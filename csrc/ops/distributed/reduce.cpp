@@ -17,11 +17,14 @@ enum class Rule : uint8_t { sum, avg, max, min, prod };
 Rule checked_rule(const char* op, std::string_view name, const char* argument, const Tensor& t) {
   constexpr std::string_view kNames[] = {"sum", "avg", "max", "min", "prod"};
   const auto* found = std::find(std::begin(kNames), std::end(kNames), name);
-  TORCH_CHECK_VALUE(found != std::end(kNames), "torchops.", op, ": op must be sum, avg, max, min or prod, but got '", name, "'");
+  TORCH_CHECK_VALUE(found != std::end(kNames), "torchops.", op, ": op must be sum, avg, max, min or prod, but got '",
+                    name, "'");
   const auto rule = static_cast<Rule>(found - std::begin(kNames));
-  constexpr at::ScalarType kTypes[] = {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kChar, at::kByte, at::kInt, at::kLong, at::kBool};
+  constexpr at::ScalarType kTypes[] = {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kChar,
+                                       at::kByte, at::kInt,      at::kLong,  at::kBool};
   TORCH_CHECK(std::count(std::begin(kTypes), std::end(kTypes), t.scalar_type()) != 0, "torchops.", op, ": ", argument,
-              " must be float16, bfloat16, float32, float64, int8, uint8, int32, int64 or bool, but it is ", t.scalar_type());
+              " must be float16, bfloat16, float32, float64, int8, uint8, int32, int64 or bool, but it is ",
+              t.scalar_type());
   TORCH_CHECK(rule != Rule::avg || t.scalar_type() != at::kBool, "torchops.", op, ": bool has no avg");
   TORCH_SYM_CHECK(t.sym_numel().sym_ne(0), "torchops.", op, ": ", argument, " ", t.sym_sizes(), " is empty");
   return rule;
@@ -41,7 +44,8 @@ class Group {
     // The default group leaves its list of global ranks empty.
     const std::vector<uint64_t> ranks = backend_->getBackendOptions()->global_ranks_in_group;
     root_ = ranks.empty() ? root : std::find(ranks.begin(), ranks.end(), static_cast<uint64_t>(root)) - ranks.begin();
-    TORCH_CHECK_VALUE(root_ >= 0 && root_ < size(), "torchops.", op, ": root ", root, " is not a global rank of this group of ", size());
+    TORCH_CHECK_VALUE(root_ >= 0 && root_ < size(), "torchops.", op, ": root ", root,
+                      " is not a global rank of this group of ", size());
   }
 
   int64_t size() const { return backend_->getSize(); }
@@ -86,7 +90,8 @@ Tensor fresh(const Tensor& t, at::ScalarType type) { return at::empty(t.sizes(),
 // their bits order as integers do, and it is its own inverse.
 Tensor flip_negatives(const Tensor& bits) {
   const int64_t sign = 8 * bits.element_size() - 1;
-  return bits.bitwise_xor_(bits.bitwise_right_shift(sign).bitwise_and_(static_cast<int64_t>((uint64_t{1} << sign) - 1)));
+  return bits.bitwise_xor_(
+      bits.bitwise_right_shift(sign).bitwise_and_(static_cast<int64_t>((uint64_t{1} << sign) - 1)));
 }
 
 // The maximum or minimum over ranks, NaN if any rank has one. `collective` reduces a buffer in place.
@@ -95,7 +100,8 @@ Tensor floating_extremum(const Tensor& x, Rule rule, Collective collective) {
   const at::ScalarType wide = at::toOpMathType(x.scalar_type());
   const Tensor keys = flip_negatives(fresh(x, wide).view(wide == at::kFloat ? at::kInt : at::kLong));
   const int64_t top = wide == at::kFloat ? INT32_MAX : INT64_MAX;
-  collective(keys.masked_fill_(x.isnan(), rule == Rule::max ? top : -top), rule == Rule::max ? ReduceOp::MAX : ReduceOp::MIN);
+  collective(keys.masked_fill_(x.isnan(), rule == Rule::max ? top : -top),
+             rule == Rule::max ? ReduceOp::MAX : ReduceOp::MIN);
   return flip_negatives(keys).view(wide).to(x.scalar_type());
 }
 
@@ -107,7 +113,8 @@ Tensor reduce_to_root(const Tensor& x, Rule rule, const Group& group) {
     return group.is_root() ? out : out.zero_();
   }
 
-  constexpr ReduceOp::RedOpType kOps[] = {ReduceOp::SUM, ReduceOp::SUM, ReduceOp::MAX, ReduceOp::MIN, ReduceOp::PRODUCT};
+  constexpr ReduceOp::RedOpType kOps[] = {ReduceOp::SUM, ReduceOp::SUM, ReduceOp::MAX, ReduceOp::MIN,
+                                          ReduceOp::PRODUCT};
   ReduceOp::RedOpType op = kOps[static_cast<int>(rule)];
   at::ScalarType wire = type;
   if (type == at::kBool) {
@@ -124,7 +131,8 @@ Tensor reduce_to_root(const Tensor& x, Rule rule, const Group& group) {
   const Tensor buffer = sends_x ? x : fresh(x, wire);
   group.reduce(buffer, op);
   if (!group.is_root()) return sends_x || wire != type ? at::zeros(x.sizes(), x.options()) : buffer.zero_();
-  if (rule == Rule::avg) buffer.div_(group.size(), x.is_floating_point() ? std::nullopt : std::optional<std::string_view>("trunc"));
+  if (rule == Rule::avg)
+    buffer.div_(group.size(), x.is_floating_point() ? std::nullopt : std::optional<std::string_view>("trunc"));
   return buffer.to(type);
 }
 
@@ -166,7 +174,9 @@ struct Reduce {
     if (x.is_meta()) return at::empty_symint(x.sym_sizes(), x.options());
     return reduce_to_root(x, rule, Group(name, group_name, root, x));
   }
-  static Tensor stock(const Tensor& /*x*/, int64_t /*root*/, std::string_view /*op*/, std::string_view /*group*/) { refuse_transforms(); }
+  static Tensor stock(const Tensor& /*x*/, int64_t /*root*/, std::string_view /*op*/, std::string_view /*group*/) {
+    refuse_transforms();
+  }
   static Tensor record(const Tensor& x, int64_t root, std::string_view op, std::string_view group_name);
 };
 
@@ -174,7 +184,8 @@ bool is_linear(std::string_view op) { return op == "sum" || op == "avg"; }
 
 struct ReduceGrad {
   static constexpr const char* name = "reduce_grad";
-  static Tensor kernel(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op, std::string_view group_name) {
+  static Tensor kernel(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op,
+                       std::string_view group_name) {
     const Rule rule = checked_rule(name, op, "out_grad", g);
     TORCH_CHECK(g.is_floating_point(), "torchops.reduce_grad: out_grad must be floating, but it is ", g.scalar_type());
     TORCH_CHECK(x || is_linear(op), "torchops.reduce_grad: the gradient of ", op, " needs x");
@@ -183,7 +194,8 @@ struct ReduceGrad {
       TORCH_CHECK(same_sizes(g.sym_sizes(), x->sym_sizes()), "torchops.reduce_grad: out_grad ", g.sym_sizes(),
                   " must have the shape of x, ", x->sym_sizes());
     }
-    const Tensor dx = g.is_meta() ? at::empty_symint(g.sym_sizes(), g.options()) : compute(x, g, rule, Group(name, group_name, root, g));
+    const Tensor dx = g.is_meta() ? at::empty_symint(g.sym_sizes(), g.options())
+                                  : compute(x, g, rule, Group(name, group_name, root, g));
     return x ? with_strides(dx, dense_strides(*x)) : dx;
   }
 
@@ -196,10 +208,12 @@ struct ReduceGrad {
     return dx;
   }
 
-  static Tensor stock(const OptionalTensor& /*x*/, const Tensor& /*g*/, int64_t /*root*/, std::string_view /*op*/, std::string_view /*group*/) {
+  static Tensor stock(const OptionalTensor& /*x*/, const Tensor& /*g*/, int64_t /*root*/, std::string_view /*op*/,
+                      std::string_view /*group*/) {
     refuse_transforms();
   }
-  static Tensor record(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op, std::string_view group_name);
+  static Tensor record(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op,
+                       std::string_view group_name);
 };
 
 // The arguments that both Functions keep.
@@ -213,7 +227,8 @@ struct Call {
     ctx->saved_data["group"] = group;
   }
   static Call load(AutogradContext* ctx) {
-    return {ctx->saved_data["root"].toInt(), ctx->saved_data["op"].toStringRef(), ctx->saved_data["group"].toStringRef()};
+    return {ctx->saved_data["root"].toInt(), ctx->saved_data["op"].toStringRef(),
+            ctx->saved_data["group"].toStringRef()};
   }
 };
 
@@ -253,7 +268,8 @@ Tensor Reduce::record(const Tensor& x, int64_t root, std::string_view op, std::s
   return ReduceFunction::apply(x, Call{root, std::string(op), std::string(group_name)});
 }
 
-Tensor ReduceGrad::record(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op, std::string_view group_name) {
+Tensor ReduceGrad::record(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op,
+                          std::string_view group_name) {
   return ReduceGradFunction::apply(g, x, Call{root, std::string(op), std::string(group_name)});
 }
 

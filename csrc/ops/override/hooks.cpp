@@ -4,7 +4,6 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
-
 #include "ops/override/log.h"
 
 namespace torchops::override {
@@ -111,8 +110,6 @@ void select_operators(const std::vector<std::string>& names, bool alone) {
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  library.def("_override(str[] names, bool alone) -> ()", select_operators);
-}
+TORCH_LIBRARY_FRAGMENT(torchops, library) { library.def("_override(str[] names, bool alone) -> ()", select_operators); }
 
 }  // namespace torchops::override

@@ -14,8 +14,8 @@ struct Entry {
   Verdict verdict;
   std::string shapes;
   int64_t calls = 0;
-  std::vector<c10::IValue> arguments;  // of the first call, if they are kept
-  std::vector<bool> differentiated;
+  // Of the first call, if they are kept: its arguments; and the name and arguments of its replacement.
+  torch::jit::Stack arguments, replacement;
 };
 
 // Past this many distinct calls, new shapes are tallied together, so that a long run's log stays small.
@@ -33,15 +33,15 @@ void open_log(bool keep) {
   is_open = true;
 }
 
-// Returns (name, overload, shapes, taken, reason, calls, arguments, differentiated) for each distinct call.
+// Returns (name, overload, shapes, taken, reason, calls, arguments, replacement) for each distinct call.
 void close_log(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
   const std::lock_guard lock(mutex);
   is_open = false;
   c10::impl::GenericList rows(c10::AnyType::get());
   for (auto& [key, e] : entries) {
-    const std::vector<c10::IValue> differentiated(e.differentiated.begin(), e.differentiated.end());
-    rows.push_back(c10::ivalue::Tuple::create({e.rule->name, e.rule->overload, e.shapes, e.verdict.taken, e.verdict.reason, e.calls,
-                                               c10::ivalue::Tuple::create(e.arguments), c10::ivalue::Tuple::create(differentiated)}));
+    rows.push_back(c10::ivalue::Tuple::create({e.rule->name, e.rule->overload, e.shapes, e.verdict.taken,
+                                               e.verdict.reason, e.calls, c10::ivalue::Tuple::create(e.arguments),
+                                               c10::ivalue::Tuple::create(e.replacement)}));
   }
   entries.clear();
   stack->emplace_back(rows);
@@ -53,16 +53,14 @@ void log_call(const Rule& rule, Arguments arguments, const Verdict& verdict) {
   if (!is_open) return;
   std::ostringstream shapes;
   std::ostringstream details;
-  std::vector<bool> differentiated;
   for (const c10::IValue& argument : arguments) {
     const at::Tensor t = argument.isTensor() ? argument.toTensor() : at::Tensor();
-    differentiated.push_back(t.defined() && at::GradMode::is_enabled() && t.requires_grad());
     if (argument.isIntList()) shapes << " dim=" << argument.toIntVector();
     if (!argument.isTensor() && !argument.isSymInt()) details << ' ' << argument;
     // Traced and nested tensors have no plain sizes.
     if (!t.defined() || t.is_nested() || t.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) continue;
     shapes << (shapes.tellp() == 0 ? c10::getDtypeNames(t.scalar_type()).first : "") << ' ' << t.sizes();
-    if (t.layout() == at::kStrided) details << t.strides() << t.device() << differentiated.back();
+    if (t.layout() == at::kStrided) details << t.strides() << t.device() << is_differentiated(t);
   }
 
   const std::lock_guard lock(mutex);
@@ -70,14 +68,20 @@ void log_call(const Rule& rule, Arguments arguments, const Verdict& verdict) {
   const std::string kind = c10::str(rule.name, '.', rule.overload, ' ', verdict.reason);
   const std::string key = kind + shapes.str() + details.str();
   const bool fits = entries.size() < kCapacity || entries.count(key) != 0;
-  const auto [place, is_new] = entries.try_emplace(fits ? key : kind, Entry{&rule, verdict, fits ? shapes.str() : "other shapes"});
+  const auto [place, is_new] =
+      entries.try_emplace(fits ? key : kind, Entry{&rule, verdict, fits ? shapes.str() : "other shapes"});
   Entry& entry = place->second;
   ++entry.calls;
   if (!is_new || !fits || !keeps_arguments || !verdict.taken) return;
   for (const c10::IValue& argument : arguments) {
-    entry.arguments.push_back(argument.isTensor() ? argument.toTensor().tensor_data() : argument);
+    entry.arguments.push_back(argument);
+    if (!argument.isTensor()) continue;
+    const at::Tensor& t = argument.toTensor();
+    entry.arguments.back() = t.tensor_data().set_requires_grad(is_differentiated(t));
   }
-  entry.differentiated = differentiated;
+  entry.replacement = entry.arguments;
+  rule.adapt(entry.replacement);
+  entry.replacement.insert(entry.replacement.begin(), rule.replacement);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {

@@ -49,7 +49,8 @@ Verdict decide_product(const Form& form, const Tensor& x, const Tensor& y, const
   if (plan.route != strided::gemm::Route::blas) return {true, "one of our kernels suits it"};
   if (plan.core.batch.size() > 1 || !plan.calls.empty()) return {true, "torch would copy the batch"};
   // Torch would copy an operand that BLAS cannot address too, but it does not align a result.
-  if (plan.packed[strided::gemm::C] || plan.partials != 0 || (plan.packed[0] && plan.packed[1])) return {true, "its layout slows cuBLAS"};
+  if (plan.packed[strided::gemm::C] || plan.partials != 0 || (plan.packed[0] && plan.packed[1]))
+    return {true, "its layout slows cuBLAS"};
   return kNothingToGain;
 }
 
@@ -65,7 +66,8 @@ Verdict decide_fixed_rank(Arguments a) {
 
 Verdict decide_addmm(Arguments a) {
   if (a[1].toTensor().dim() != 2 || a[2].toTensor().dim() != 2) return kInvalid;
-  return decide_product({"addmm", false, false, a[3].toScalar(), a[4].toScalar()}, a[1].toTensor(), a[2].toTensor(), a[0].toTensor());
+  return decide_product({"addmm", false, false, a[3].toScalar(), a[4].toScalar()}, a[1].toTensor(), a[2].toTensor(),
+                        a[0].toTensor());
 }
 
 Verdict decide_linear(Arguments a) {
@@ -79,7 +81,8 @@ constexpr int64_t kLargeReduction = int64_t{1} << 22;
 // Torch's forward kernels are at their worst on short rows.
 Verdict decide_forward(Arguments a) {
   const Tensor& x = a[0].toTensor();
-  if (!x.is_cuda() || x.numel() < kLargeReduction || !x.is_contiguous() || a.size() < 3 || !a[1].isIntList()) return kNothingToGain;
+  if (!x.is_cuda() || x.numel() < kLargeReduction || !x.is_contiguous() || a.size() < 3 || !a[1].isIntList())
+    return kNothingToGain;
   int64_t length = 1;
   bool innermost = false;
   for (const int64_t d : a[1].toDimVector()) {
@@ -93,18 +96,20 @@ Verdict decide_forward(Arguments a) {
 Verdict decide_selective(Arguments a) {
   const Tensor& x = a[0].toTensor();
   if (x.is_complex()) return {false, "the dtype is not supported"};
-  return needs_graph(x) ? Verdict{true, "its gradient takes one pass"} : decide_forward(a);
+  return is_differentiated(x) ? Verdict{true, "its gradient takes one pass"} : decide_forward(a);
 }
 
 Verdict decide_mean(Arguments a) {
   const Tensor& x = a[0].toTensor();
-  return needs_graph(x) && x.numel() >= kLargeReduction ? Verdict{true, "its gradient is a view"} : decide_forward(a);
+  return is_differentiated(x) && x.numel() >= kLargeReduction ? Verdict{true, "its gradient is a view"}
+                                                              : decide_forward(a);
 }
 
 Verdict decide_solve(Arguments a) {
   const Tensor& first = a[0].toTensor();
   const Tensor& second = a[1].toTensor();
-  const bool valid = first.dim() >= 2 && second.dim() >= 2 && first.dtype() == second.dtype() && first.element_size() > 2;
+  const bool valid =
+      first.dim() >= 2 && second.dim() >= 2 && first.dtype() == second.dtype() && first.element_size() > 2;
   return valid ? Verdict{true, "solves are always taken"} : kInvalid;
 }
 
@@ -138,6 +143,10 @@ const std::array<Rule, kRuleCount> kRules{{
     {"linalg_solve_triangular", "", "triangular_solve", decide_solve, order_linalg},
     {"triangular_solve", "", "triangular_solve", decide_solve, order_legacy},
 }};
+
+bool is_differentiated(const Tensor& t) {
+  return needs_graph(t) && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+}
 
 Verdict judge(const Rule& rule, Arguments arguments) {
   const at::Device device = arguments[0].toTensor().device();

@@ -25,6 +25,9 @@ struct Rule {
 constexpr size_t kRuleCount = 16;
 extern const std::array<Rule, kRuleCount> kRules;
 
+// False also inside the kernel of another operator, such as logsumexp, whose own backward will be used.
+bool is_differentiated(const at::Tensor& t);
+
 // Refuses what no rule can take, then asks the rule.
 Verdict judge(const Rule& rule, Arguments arguments);
 

@@ -4,6 +4,7 @@
 
 #include "ops/products/product.h"
 #include "ops/reductions/records.h"
+#include "ops/support/planning.h"
 
 namespace torchops {
 namespace {
@@ -37,8 +38,9 @@ struct BothGradients {
     return {dx, dy};
   }
 
-  static Pair stock(const OptionalTensor& x, const OptionalTensor& y, const Tensor& g, Sizes x_sizes, Sizes /*dx_strides*/,
-                    Sizes y_sizes, Sizes /*dy_strides*/, bool tx, bool ty, const at::Scalar& alpha) {
+  static Pair stock(const OptionalTensor& x, const OptionalTensor& y, const Tensor& g, Sizes x_sizes,
+                    Sizes /*dx_strides*/, Sizes y_sizes, Sizes /*dy_strides*/, bool tx, bool ty,
+                    const at::Scalar& alpha) {
     const bool x_vector = x_sizes.size() == 1;
     const bool y_vector = y_sizes.size() == 1;
     Tensor grad = y_vector ? g.unsqueeze(-1) : g;
@@ -91,7 +93,7 @@ struct Saved {
   Pair gradients(const Tensor& left, const Tensor& right, const Tensor& g) const {
     if (!left.defined() && !right.defined()) return {};
     return call<BothGradients>(if_defined(left), if_defined(right), g, Sizes(x.sizes), Sizes(x.strides), Sizes(y.sizes),
-                            Sizes(y.strides), tx, ty, alpha);
+                               Sizes(y.strides), tx, ty, alpha);
   }
 };
 
@@ -115,7 +117,8 @@ struct BothGradientsFunction : torch::autograd::Function<BothGradientsFunction> 
     const Tensor& y = tensors[2];
     const bool wants_x = x.defined() && ctx->needs_input_grad(1);
     const bool wants_y = y.defined() && ctx->needs_input_grad(x.defined() ? 2 : 1);
-    const auto [for_x, for_y] = saved.gradients(only_if(wants_y, grads.front()), only_if(wants_x, grads.back()), tensors[0]);
+    const auto [for_x, for_y] =
+        saved.gradients(only_if(wants_y, grads.front()), only_if(wants_x, grads.back()), tensors[0]);
     Tensor for_g;
     if (ctx->needs_input_grad(0)) {
       if (y.defined()) for_g = matmul(grads.front(), y, saved.tx, saved.ty);
@@ -129,8 +132,9 @@ struct BothGradientsFunction : torch::autograd::Function<BothGradientsFunction> 
   }
 };
 
-Pair BothGradients::record(const OptionalTensor& x, const OptionalTensor& y, const Tensor& g, Sizes x_sizes, Sizes dx_strides,
-                        Sizes y_sizes, Sizes dy_strides, bool tx, bool ty, const at::Scalar& alpha) {
+Pair BothGradients::record(const OptionalTensor& x, const OptionalTensor& y, const Tensor& g, Sizes x_sizes,
+                           Sizes dx_strides, Sizes y_sizes, Sizes dy_strides, bool tx, bool ty,
+                           const at::Scalar& alpha) {
   if (!x && !y) return {};
   const variable_list results = BothGradientsFunction::apply(
       g, x, y, Saved{{x_sizes.vec(), dx_strides.vec()}, {y_sizes.vec(), dy_strides.vec()}, tx, ty, alpha});
@@ -146,6 +150,7 @@ Tensor addend_gradient(const Tensor& g, const Blueprint& addend, const at::Scala
     if (d < leading || (is_one(addend.sizes[d - leading]) && !is_one(g.sym_size(d)))) dims.push_back(d);
   }
   Tensor sum = dims.empty() ? g : torchops::sum(g, dims).reshape_symint(addend.sizes);
+  if (!dims.empty() && explaining() && g.numel() != 0) rename_last_report("dbias");
   if (to_complex(beta) != 1.0) sum = sum.mul(beta.conj());
   return with_strides(sum, addend.strides);
 }
@@ -183,8 +188,9 @@ Tensor record_product(const Form& form, const Tensor& x, const Tensor& y, const 
   return ProductFunction::apply(x, y, addend, form, forward);
 }
 
-std::array<Tensor, 3> product_gradients(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
-                                        const Tensor& out_grad, std::array<bool, 3> mask) {
+std::array<Tensor, 3> product_gradients(const Form& form, const Tensor& x, const Tensor& y,
+                                        const OptionalTensor& addend, const Tensor& out_grad,
+                                        std::array<bool, 3> mask) {
   const SizeVector sizes = product_sizes(form, x, y, addend);
   check_alike(form.op, "out_grad", out_grad, "x", x);
   TORCH_CHECK(same_sizes(out_grad.sym_sizes(), sizes), "torchops.", form.op, ": out_grad ", out_grad.sym_sizes(),
@@ -196,9 +202,10 @@ std::array<Tensor, 3> product_gradients(const Form& form, const Tensor& x, const
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define<BothGradients>(library,
-                     "(Tensor? x, Tensor? y, Tensor out_grad, SymInt[] x_sizes, SymInt[] dx_strides, SymInt[] y_sizes, "
-                     "SymInt[] dy_strides, bool transpose_x, bool transpose_y, Scalar alpha) -> (Tensor, Tensor)");
+  define<BothGradients>(
+      library,
+      "(Tensor? x, Tensor? y, Tensor out_grad, SymInt[] x_sizes, SymInt[] dx_strides, SymInt[] y_sizes, "
+      "SymInt[] dy_strides, bool transpose_x, bool transpose_y, Scalar alpha) -> (Tensor, Tensor)");
   accept_lazy_views<BothGradients>(library);
 }
 

@@ -24,8 +24,9 @@ void attach(Axis<3>& axis, int operand, const at::Tensor& t, int64_t dim) {
 
 bool is_row_bias(const Scaling& scaling, const Matrices& c) {
   const at::Tensor& bias = scaling.addend;
-  return scaling.beta == 1.0 && bias.dim() >= 1 && c.column_dim == c.tensor.dim() - 1 && bias.size(-1) == bias.numel() &&
-         bias.numel() == c.tensor.size(-1) && bias.stride(-1) == 1 && !bias.is_neg() && alignment(bias) == kVectorBytes;
+  return scaling.beta == 1.0 && bias.dim() >= 1 && c.column_dim == c.tensor.dim() - 1 &&
+         bias.size(-1) == bias.numel() && bias.numel() == c.tensor.size(-1) && bias.stride(-1) == 1 && !bias.is_neg() &&
+         alignment(bias) == kVectorBytes;
 }
 
 Product describe_product(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling) {
@@ -64,8 +65,8 @@ const Plan& cached_plan(const Product& p, const Target& target, const Sharing& s
   };
   key.clear();
   append(std::array{int(p.dtype), p.alignment[A], p.alignment[B], p.alignment[C], int(p.conj[A]), int(p.conj[B]),
-                    int(p.addend), int(target.cuda), target.processors, target.capability, int(target.routes),
-                    int(target.tf32), sharing.operand, int(sharing.first)});
+                    int(p.addend), int(target.cuda), target.processors, target.capability, target.shared_bytes,
+                    int(target.routes), int(target.tf32), sharing.operand, int(sharing.first)});
   for (const Axes<3>* group : {&p.batch, &p.m, &p.n, &p.k}) append(*group);
   if (sharing.done) {
     append(sharing.done->axes);
@@ -84,7 +85,8 @@ const ProductBackend& backend_for([[maybe_unused]] const at::Tensor& t) {
   return cpu_products();
 }
 
-void copy(const Packing& packing, int from, const at::Tensor& source, const at::Tensor& destination, bool conj = false) {
+void copy(const Packing& packing, int from, const at::Tensor& source, const at::Tensor& destination,
+          bool conj = false) {
   if (!conj && backend_for(source).copy_lines(packing.axes, from, source, destination)) return;
   const at::Tensor values = raw_view(source, packing.axes, from);
   values._set_conj(conj);
@@ -147,7 +149,8 @@ void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Sca
     if (scaling.beta == 0.0) {
       result.zero_();
     } else {
-      at::mul_out(result, scaling.addend.expand(result.sizes()), at::native::wrapped_scalar_tensor(to_scalar(scaling.beta)));
+      at::mul_out(result, scaling.addend.expand(result.sizes()),
+                  at::native::wrapped_scalar_tensor(to_scalar(scaling.beta)));
     }
     return;
   }

@@ -66,7 +66,9 @@ struct ProductBackend {
 const ProductBackend& cpu_products();
 const ProductBackend& cuda_products();
 
-inline std::complex<double> to_complex(const at::Scalar& value) { return std::complex<double>(value.toComplexDouble()); }
+inline std::complex<double> to_complex(const at::Scalar& value) {
+  return std::complex<double>(value.toComplexDouble());
+}
 
 // A real Scalar if the value is real, since ATen refuses a complex one for real tensors.
 inline at::Scalar to_scalar(std::complex<double> value) {

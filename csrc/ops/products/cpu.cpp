@@ -14,7 +14,8 @@ using namespace strided;
 using namespace strided::gemm;
 using Offsets = std::array<int64_t, 3>;
 
-template <class T, class Sum>
+// kTerms, if not 0, is the length of the sum, which is then unrolled.
+template <class T, int kTerms = 0, class Sum>
 void run_loops(const Product& p, const ProductBackend::Tensors& tensors, Sum alpha, Sum beta) {
   const T* a = static_cast<const T*>(tensors[A].const_data_ptr());
   const T* b = static_cast<const T*>(tensors[B].const_data_ptr());
@@ -28,7 +29,7 @@ void run_loops(const Product& p, const ProductBackend::Tensors& tensors, Sum alp
 
   const auto dot = [&](const T* left, const T* right) {
     Sum sum = 0;
-    for (int64_t i = 0; i < k.size; ++i) {
+    for (int64_t i = 0; i < (kTerms != 0 ? kTerms : k.size); ++i) {
       auto x = static_cast<Sum>(left[i * k.stride[A]]);
       auto y = static_cast<Sum>(right[i * k.stride[B]]);
       if constexpr (c10::is_complex<T>::value) {
@@ -45,7 +46,7 @@ void run_loops(const Product& p, const ProductBackend::Tensors& tensors, Sum alp
         const T* row = a + item[A] + i * m.stride[A];
         const T* column = b + item[B] + j * n.stride[B];
         Sum sum = dot(row, column);
-        if (run_count > 1) {
+        if (kTerms == 0 && run_count > 1) {
           for_each_offset(runs, 1, run_count, [&](const Offsets& run) { sum += dot(row + run[A], column + run[B]); });
         }
         if (alpha != Sum(1)) sum *= alpha;
@@ -55,10 +56,12 @@ void run_loops(const Product& p, const ProductBackend::Tensors& tensors, Sum alp
     }
   };
   const int64_t grain = ceil_div(at::internal::GRAIN_SIZE, m.size * n.size * count(p.k));
-  at::parallel_for(0, count(items), grain, [&](int64_t begin, int64_t end) { for_each_offset(items, begin, end, matrix); });
+  at::parallel_for(0, count(items), grain,
+                   [&](int64_t begin, int64_t end) { for_each_offset(items, begin, end, matrix); });
 }
 
-void run_blas(const Plan& plan, const ProductBackend::Tensors& tensors, const at::Scalar& alpha, const at::Scalar& beta) {
+void run_blas(const Plan& plan, const ProductBackend::Tensors& tensors, const at::Scalar& alpha,
+              const at::Scalar& beta) {
   const Product& p = plan.core;
   const Axis<3> batch = first(p.batch);
   const auto view = [&](int operand, const Axes<3>& down, const Axes<3>& across, int64_t offset) {
@@ -94,7 +97,14 @@ struct Cpu final : ProductBackend {
       using Short = at::opmath_type<scalar_t>;
       using Long = at::acc_type<scalar_t, /*is_cuda=*/false>;
       if (plan.route == Route::tiny) {
-        run_loops<scalar_t>(plan.core, tensors, to_scalar(alpha).to<Short>(), to_scalar(beta).to<Short>());
+        auto loops = run_loops<scalar_t, 0, Short>;
+        if constexpr (std::is_floating_point_v<scalar_t>) {
+          const int64_t terms = count(plan.core.k);
+          if (terms == 2) loops = run_loops<scalar_t, 2, Short>;
+          if (terms == 3) loops = run_loops<scalar_t, 3, Short>;
+          if (terms == 4) loops = run_loops<scalar_t, 4, Short>;
+        }
+        loops(plan.core, tensors, to_scalar(alpha).to<Short>(), to_scalar(beta).to<Short>());
       } else {
         run_loops<scalar_t>(plan.core, tensors, to_scalar(alpha).to<Long>(), to_scalar(beta).to<Long>());
       }

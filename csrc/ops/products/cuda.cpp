@@ -26,16 +26,20 @@ struct Cuda final : ProductBackend {
         return run_tiny(plan, operands, stream);
       case Route::dots:
         return run_dots(plan, operands, stream);
+      case Route::mma:
+        return run_mma(plan, operands, stream);
       case Route::reference:
         return run_reference(plan, operands, stream);
       case Route::blas:
         const at::DataPtr pointers = c10::cuda::CUDACachingAllocator::get()->allocate(pointer_bytes(plan));
         // Torch's handle comes with the stream, the workspace and the TF32 setting.
-        return run_blas(plan, operands, at::cuda::getCurrentCUDABlasHandle(), static_cast<void**>(pointers.get()), stream);
+        return run_blas(plan, operands, at::cuda::getCurrentCUDABlasHandle(), static_cast<void**>(pointers.get()),
+                        stream);
     }
   }
 
-  bool multiply_with_bias(const Plan& plan, const Tensors& tensors, Scalar alpha, const at::Tensor& bias) const override {
+  bool multiply_with_bias(const Plan& plan, const Tensors& tensors, Scalar alpha,
+                          const at::Tensor& bias) const override {
     const LtContext context{at::cuda::getCurrentCUDABlasLtHandle(), at::cuda::getCUDABlasLtWorkspace(),
                             at::cuda::getCUDABlasLtWorkspaceSize(), bias.get_device(), target_for(bias).tf32};
     return run_blas_with_bias(plan, operands_of(tensors, alpha, 0), bias.const_data_ptr(), context,
@@ -47,10 +51,12 @@ struct Cuda final : ProductBackend {
     gemm::add_partials(plan, operands_of({partials, partials, result}, alpha, beta), c10::cuda::getCurrentCUDAStream());
   }
 
-  bool copy_lines(const Axes<2>& axes, int from, const at::Tensor& source, const at::Tensor& destination) const override {
+  bool copy_lines(const Axes<2>& axes, int from, const at::Tensor& source,
+                  const at::Tensor& destination) const override {
     const Dtype dtype = *engine_type(source.scalar_type());
     if (!can_copy_lines(axes, dtype)) return false;
-    gemm::copy_lines(axes, from, dtype, source.const_data_ptr(), destination.data_ptr(), c10::cuda::getCurrentCUDAStream());
+    gemm::copy_lines(axes, from, dtype, source.const_data_ptr(), destination.data_ptr(),
+                     c10::cuda::getCurrentCUDAStream());
     return true;
   }
 };

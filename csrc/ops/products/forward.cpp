@@ -10,8 +10,8 @@ SizeVector product_sizes(const Form& form, const Tensor& x, const Tensor& y, con
   const Sizes xs = x.sym_sizes();
   const Sizes ys = y.sym_sizes();
   const auto operands = [&] {
-    return c10::str("torchops.", form.op, ": x ", xs, form.transpose_x ? " (transposed)" : "", " and ", form.y_name, " ",
-                    ys, form.transpose_y ? " (transposed)" : "");
+    return c10::str("torchops.", form.op, ": x ", xs, form.transpose_x ? " (transposed)" : "", " and ", form.y_name,
+                    " ", ys, form.transpose_y ? " (transposed)" : "");
   };
   TORCH_CHECK(x.dim() >= 1 && y.dim() >= 1, operands(), " must both be at least 1D");
   check_alike(form.op, "x", x, form.y_name, y);
@@ -31,8 +31,8 @@ SizeVector product_sizes(const Form& form, const Tensor& x, const Tensor& y, con
                 addend->sym_sizes(), " does not broadcast to the result ", Sizes(*sizes));
   }
   const bool real_scalars = to_complex(form.alpha).imag() == 0 && to_complex(form.beta).imag() == 0;
-  TORCH_CHECK(real_scalars || x.is_complex(), "torchops.", form.op, ": alpha and beta must be real for ", x.scalar_type(),
-              " operands");
+  TORCH_CHECK(real_scalars || x.is_complex(), "torchops.", form.op, ": alpha and beta must be real for ",
+              x.scalar_type(), " operands");
   return *std::move(sizes);
 }
 

@@ -27,7 +27,9 @@ Form linear_form(const char* op) { return {op, false, true, 1, 1, "weight", "bia
 
 struct Matmul {
   static constexpr const char* name = "matmul";
-  static Tensor kernel(const Tensor& x, const Tensor& y, bool tx, bool ty) { return product_kernel({name, tx, ty}, x, y); }
+  static Tensor kernel(const Tensor& x, const Tensor& y, bool tx, bool ty) {
+    return product_kernel({name, tx, ty}, x, y);
+  }
   static Tensor stock(const Tensor& x, const Tensor& y, bool tx, bool ty) {
     return at::matmul(transposed_if(tx, x), transposed_if(ty, y));
   }
@@ -50,14 +52,17 @@ struct Bmm {
 
 struct Addmm {
   static constexpr const char* name = "addmm";
-  static Tensor kernel(const Tensor& input, const Tensor& x, const Tensor& y, const at::Scalar& beta, const at::Scalar& alpha) {
+  static Tensor kernel(const Tensor& input, const Tensor& x, const Tensor& y, const at::Scalar& beta,
+                       const at::Scalar& alpha) {
     check_matrices(name, x, y);
     return product_kernel({name, false, false, beta, alpha}, x, y, input);
   }
-  static Tensor stock(const Tensor& input, const Tensor& x, const Tensor& y, const at::Scalar& beta, const at::Scalar& alpha) {
+  static Tensor stock(const Tensor& input, const Tensor& x, const Tensor& y, const at::Scalar& beta,
+                      const at::Scalar& alpha) {
     return at::addmm(input, x, y, beta, alpha);
   }
-  static Tensor record(const Tensor& input, const Tensor& x, const Tensor& y, const at::Scalar& beta, const at::Scalar& alpha) {
+  static Tensor record(const Tensor& input, const Tensor& x, const Tensor& y, const at::Scalar& beta,
+                       const at::Scalar& alpha) {
     return record_product({name, false, false, beta, alpha}, x, y, input,
                           [&] { return call_below_autograd<Addmm>(input, x, y, beta, alpha); });
   }
@@ -69,15 +74,19 @@ struct Linear {
     check_weight(name, weight);
     return product_kernel(linear_form(name), x, weight, bias);
   }
-  static Tensor stock(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) { return at::linear(x, weight, bias); }
+  static Tensor stock(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
+    return at::linear(x, weight, bias);
+  }
   static Tensor record(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
-    return record_product(linear_form(name), x, weight, bias, [&] { return call_below_autograd<Linear>(x, weight, bias); });
+    return record_product(linear_form(name), x, weight, bias,
+                          [&] { return call_below_autograd<Linear>(x, weight, bias); });
   }
 };
 
 struct MatmulGrad {
   static constexpr const char* name = "matmul_grad";
-  static Pair kernel(const Tensor& x, const Tensor& y, const Tensor& out_grad, bool tx, bool ty, std::array<bool, 2> mask) {
+  static Pair kernel(const Tensor& x, const Tensor& y, const Tensor& out_grad, bool tx, bool ty,
+                     std::array<bool, 2> mask) {
     const auto grads = product_gradients({name, tx, ty}, x, y, {}, out_grad, {mask[0], mask[1], false});
     return {grads[0], grads[1]};
   }
@@ -94,10 +103,11 @@ struct BmmGrad {
 
 struct AddmmGrad {
   static constexpr const char* name = "addmm_grad";
-  static Triple kernel(const Tensor& input, const Tensor& x, const Tensor& y, const Tensor& out_grad, std::array<bool, 3> mask,
-                       const at::Scalar& beta, const at::Scalar& alpha) {
+  static Triple kernel(const Tensor& input, const Tensor& x, const Tensor& y, const Tensor& out_grad,
+                       std::array<bool, 3> mask, const at::Scalar& beta, const at::Scalar& alpha) {
     check_matrices(name, x, y);
-    const auto grads = product_gradients({name, false, false, beta, alpha}, x, y, input, out_grad, {mask[1], mask[2], mask[0]});
+    const auto grads =
+        product_gradients({name, false, false, beta, alpha}, x, y, input, out_grad, {mask[1], mask[2], mask[0]});
     return {grads[2], grads[0], grads[1]};
   }
 };
@@ -147,11 +157,12 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
   define_composite<MatmulGrad>(library,
                                "(Tensor x, Tensor y, Tensor out_grad, bool transpose_x=False, bool transpose_y=False, "
                                "bool[2] output_mask=[True, True]) -> (Tensor, Tensor)");
-  define_composite<BmmGrad>(library,
-                            "(Tensor x, Tensor y, Tensor out_grad, bool[2] output_mask=[True, True]) -> (Tensor, Tensor)");
-  define_composite<AddmmGrad>(library,
-                              "(Tensor input, Tensor x, Tensor y, Tensor out_grad, bool[3] output_mask=[True, True, True], "
-                              "*, Scalar beta=1, Scalar alpha=1) -> (Tensor, Tensor, Tensor)");
+  define_composite<BmmGrad>(
+      library, "(Tensor x, Tensor y, Tensor out_grad, bool[2] output_mask=[True, True]) -> (Tensor, Tensor)");
+  define_composite<AddmmGrad>(
+      library,
+      "(Tensor input, Tensor x, Tensor y, Tensor out_grad, bool[3] output_mask=[True, True, True], "
+      "*, Scalar beta=1, Scalar alpha=1) -> (Tensor, Tensor, Tensor)");
   define_composite<LinearGrad>(library,
                                "(Tensor x, Tensor weight, Tensor? bias, Tensor out_grad, "
                                "bool[3] output_mask=[True, True, True]) -> (Tensor, Tensor, Tensor)");

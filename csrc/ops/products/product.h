@@ -25,8 +25,8 @@ Tensor record_product(const Form& form, const Tensor& x, const Tensor& y, const 
                       c10::function_ref<Tensor()> forward);
 
 // The gradients of x, y and the addend that `mask` asks for, after checking every argument.
-std::array<Tensor, 3> product_gradients(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
-                                        const Tensor& out_grad, std::array<bool, 3> mask);
+std::array<Tensor, 3> product_gradients(const Form& form, const Tensor& x, const Tensor& y,
+                                        const OptionalTensor& addend, const Tensor& out_grad, std::array<bool, 3> mask);
 
 // torchops::matmul, through the dispatcher.
 Tensor matmul(const Tensor& x, const Tensor& y, bool transpose_x = false, bool transpose_y = false);

@@ -101,12 +101,14 @@ void find_ties_as(const Reduction& r, bool nan_ties, const Buffers& buffers) {
     for (int64_t j = 0; j < n; ++j) {
       const Found& f = found[j];
       const int shift = format.coarseness();
-      format.store(buffers.record, places[j], format.is_mask() ? f.mask : format.pack(f.count, f.first >> shift, f.last >> shift));
+      format.store(buffers.record, places[j],
+                   format.is_mask() ? f.mask : format.pack(f.count, f.first >> shift, f.last >> shift));
     }
   };
-  at::parallel_for(0, ceil_div(outputs, width), ceil_div(GRAIN_SIZE, width * r.length()), [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile) scan_tile(tile);
-  });
+  at::parallel_for(0, ceil_div(outputs, width), ceil_div(GRAIN_SIZE, width * r.length()),
+                   [&](int64_t begin, int64_t end) {
+                     for (int64_t tile = begin; tile < end; ++tile) scan_tile(tile);
+                   });
 }
 
 template <class T>
@@ -118,13 +120,15 @@ void spread_ties_as(const Reduction& r, Selection selection, const Buffers& buff
   T* dx = static_cast<T*>(buffers.dx);
   const TieFormat format(r.length());
   const Axes<2> reduced = project(r.reduced, X, DENSE);
-  at::parallel_for(0, count(r.axes), GRAIN_SIZE, [&](int64_t begin, int64_t end) { std::fill(dx + begin, dx + end, T(0)); });
+  at::parallel_for(0, count(r.axes), GRAIN_SIZE,
+                   [&](int64_t begin, int64_t end) { std::fill(dx + begin, dx + end, T(0)); });
   const auto one_result = [&](const std::array<int64_t, 5>& base) {
     uint64_t word = format.load(buffers.record, base[OUT]);
     const auto write = [&](const std::array<int64_t, 2>& at, T value) { dx[base[DENSE] + at[DENSE]] = value; };
     if (word == 0) {
       if (selection != Selection::equal || std::is_integral_v<T>) return;
-      return for_each_offset(reduced, 0, r.length(), [&](const auto& at) { write(at, std::numeric_limits<T>::quiet_NaN()); });
+      return for_each_offset(reduced, 0, r.length(),
+                             [&](const auto& at) { write(at, std::numeric_limits<T>::quiet_NaN()); });
     }
     const Ties ties = format.is_mask() ? Ties{__builtin_popcountll(word)} : format.unpack(word);
     const auto share = static_cast<T>(static_cast<W>(grad[base[GRAD]]) / static_cast<W>(ties.count));
@@ -157,14 +161,16 @@ void spread_numbers_as(const Reduction& r, const Buffers& buffers) {
   });
 }
 
-#define DISPATCH_ORDERED(type, ...)                                                                 \
-  AT_DISPATCH_SWITCH(type, "extremum", AT_DISPATCH_CASE_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, __VA_ARGS__) \
-                     AT_DISPATCH_CASE(at::kInt, __VA_ARGS__) AT_DISPATCH_CASE(at::kLong, __VA_ARGS__))
+#define DISPATCH_ORDERED(type, ...)                                                              \
+  AT_DISPATCH_SWITCH(type, "extremum",                                                           \
+                     AT_DISPATCH_CASE_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, __VA_ARGS__) \
+                         AT_DISPATCH_CASE(at::kInt, __VA_ARGS__) AT_DISPATCH_CASE(at::kLong, __VA_ARGS__))
 
 }  // namespace
 
 void mark_nans(const Reduction& r, at::ScalarType type, const Buffers& buffers) {
-  AT_DISPATCH_FLOATING_AND_COMPLEX_TYPES_AND2(at::kHalf, at::kBFloat16, type, "nansum", [&] { mark_nans_as<scalar_t>(r, buffers); });
+  AT_DISPATCH_FLOATING_AND_COMPLEX_TYPES_AND2(at::kHalf, at::kBFloat16, type, "nansum",
+                                              [&] { mark_nans_as<scalar_t>(r, buffers); });
 }
 
 void find_ties(const Reduction& r, at::ScalarType type, Selection selection, const Buffers& buffers) {
@@ -172,7 +178,8 @@ void find_ties(const Reduction& r, at::ScalarType type, Selection selection, con
 }
 
 void spread(const Reduction& r, at::ScalarType type, Selection selection, const Buffers& buffers) {
-  if (selection != Selection::not_nan) return DISPATCH_ORDERED(type, [&] { spread_ties_as<scalar_t>(r, selection, buffers); });
+  if (selection != Selection::not_nan)
+    return DISPATCH_ORDERED(type, [&] { spread_ties_as<scalar_t>(r, selection, buffers); });
   switch (size_of(r.dtype)) {
     case 2:
       return spread_numbers_as<uint16_t>(r, buffers);

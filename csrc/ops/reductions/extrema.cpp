@@ -15,8 +15,10 @@ Tensor stock_extremum(Selective kind, const Tensor& x, at::IntArrayRef dim, bool
 void check_not_empty(const char* op, const Dims& dims, bool all_axes) {
   for (const int64_t d : dims.list()) {
     if (!TORCH_GUARD_OR_FALSE(dims.input_sizes()[d].sym_eq(0))) continue;
-    TORCH_CHECK(!all_axes, "torchops.", op, "(): Expected reduction dim to be specified for input.numel() == 0. x is ", dims.input_sizes());
-    TORCH_CHECK_INDEX(false, "torchops.", op, "(): Expected reduction dim ", d, " to have non-zero size. x is ", dims.input_sizes());
+    TORCH_CHECK(!all_axes, "torchops.", op, "(): Expected reduction dim to be specified for input.numel() == 0. x is ",
+                dims.input_sizes());
+    TORCH_CHECK_INDEX(false, "torchops.", op, "(): Expected reduction dim ", d, " to have non-zero size. x is ",
+                      dims.input_sizes());
   }
 }
 
@@ -35,7 +37,8 @@ struct Extremum {
   }
 
   static Tensor stock(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
-    if (selection_of(kKind) == Selection::equal || !x.is_floating_point()) return stock_extremum(kKind, x, dim, keepdim);
+    if (selection_of(kKind) == Selection::equal || !x.is_floating_point())
+      return stock_extremum(kKind, x, dim, keepdim);
     // The mean of the NaNs is NaN too, and its gradient is shared among them as max's must be.
     const Tensor nan = x.isnan();
     const Tensor count = nan.sum(dim, keepdim);
@@ -45,7 +48,8 @@ struct Extremum {
 
   static Tensor record(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
     checked(x, dim, keepdim);
-    return is_real_floating(x.scalar_type()) ? record_selective(kKind, x, dim, keepdim) : stock_extremum(kKind, x, dim, keepdim);
+    return is_real_floating(x.scalar_type()) ? record_selective(kKind, x, dim, keepdim)
+                                             : stock_extremum(kKind, x, dim, keepdim);
   }
 };
 
@@ -70,7 +74,9 @@ struct ExtremumGrad {
 template <Selective... kKinds>
 void define_extrema(torch::Library& library) {
   (define<Extremum<kKinds>>(library, "(Tensor x, int[1] dim=[], bool keepdim=False) -> Tensor"), ...);
-  (define_composite<ExtremumGrad<kKinds>>(library, "(Tensor x, Tensor out, Tensor out_grad, int[1] dim=[], bool keepdim=False) -> Tensor"), ...);
+  (define_composite<ExtremumGrad<kKinds>>(
+       library, "(Tensor x, Tensor out, Tensor out_grad, int[1] dim=[], bool keepdim=False) -> Tensor"),
+   ...);
 }
 
 }  // namespace

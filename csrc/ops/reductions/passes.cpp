@@ -1,5 +1,6 @@
 #include "ops/reductions/passes.h"
 
+#include <ATen/OpMathType.h>
 #include <ATen/WrapDimUtilsMulti.h>
 #include <ATen/ops/amax.h>
 #include <ATen/ops/amin.h>
@@ -60,8 +61,9 @@ c10::SymInt Dims::outputs() const {
 
 void Dims::check_result(const char* op, const char* name, const at::Tensor& t) const {
   const SizeVector sizes = result_sizes();
-  TORCH_CHECK(same_sizes(t.sym_sizes(), sizes), "torchops.", op, ": ", name, " ", t.sym_sizes(), " must have the shape ",
-              Sizes(sizes), " of an input ", input_sizes(), " reduced over ", at::IntArrayRef(list()));
+  TORCH_CHECK(same_sizes(t.sym_sizes(), sizes), "torchops.", op, ": ", name, " ", t.sym_sizes(),
+              " must have the shape ", Sizes(sizes), " of an input ", input_sizes(), " reduced over ",
+              at::IntArrayRef(list()));
 }
 
 at::Tensor Dims::unsqueeze(at::Tensor t) const {
@@ -120,18 +122,25 @@ Plan plain_gather(const Reduction& r, const Target& target) { return plan_gather
 void run_sum(const Pass& pass, SumKind kind) {
   const at::Tensor& x = pass.x;
   const bool records = pass.record.defined();
-  const auto planner = [&](const Reduction& r, const Target& target) { return plan_gather(r, target, records && !x.is_complex()); };
+  const auto planner = [&](const Reduction& r, const Target& target) {
+    return plan_gather(r, target, records && !x.is_complex());
+  };
   const auto on_cpu = [&](const Reduction& r, const Buffers& buffers) {
     at::Tensor out = pass.out;
     const at::DimVector dims = pass.dims.list();
     if (kind == SumKind::sum) at::sum_out(out, x, dims, pass.dims.keepdim(), out.scalar_type());
     if (kind == SumKind::mean) at::mean_out(out, x, dims, pass.dims.keepdim(), out.scalar_type());
-    if (kind == SumKind::nansum && !x.is_complex()) at::nansum_out(out, x, dims, pass.dims.keepdim(), out.scalar_type());
-    if (kind == SumKind::nansum && x.is_complex()) at::sum_out(out, x.masked_fill(x.isnan(), 0), dims, pass.dims.keepdim());
+    if (kind == SumKind::nansum && !x.is_complex()) {
+      // ATen's nansum rounds its partial sums to the result's type.
+      out.copy_(at::nansum(x, dims, pass.dims.keepdim(), at::toOpMathType(x.scalar_type())));
+    }
+    if (kind == SumKind::nansum && x.is_complex())
+      at::sum_out(out, x.masked_fill(x.isnan(), 0), dims, pass.dims.keepdim());
     if (records) cpu::mark_nans(r, x.scalar_type(), buffers);
   };
   run(pass, x, "out", planner, on_cpu, [&](const auto& r, const Plan& plan, const Buffers& buffers, auto stream) {
-    sum(r, plan, SumOptions{kind == SumKind::nansum, kind == SumKind::mean, pass.out.dtype() != x.dtype()}, buffers, stream);
+    sum(r, plan, SumOptions{kind == SumKind::nansum, kind == SumKind::mean, pass.out.dtype() != x.dtype()}, buffers,
+        stream);
     if (records && !plan.marks) mark_nans(r, buffers, stream);
   });
 }
@@ -160,7 +169,9 @@ void run_spread(const Pass& pass, Selection selection) {
   run(
       pass, pass.dx, "dx", plan_spread,
       [&](const Reduction& r, const Buffers& buffers) { cpu::spread(r, pass.dx.scalar_type(), selection, buffers); },
-      [&](const auto& r, const Plan& plan, const Buffers& buffers, auto stream) { spread(r, plan, selection, buffers, stream); });
+      [&](const auto& r, const Plan& plan, const Buffers& buffers, auto stream) {
+        spread(r, plan, selection, buffers, stream);
+      });
 }
 
 }  // namespace torchops

@@ -14,12 +14,13 @@ Selective kind_from(int64_t number) {
 
 c10::SymInt record_bytes(Selective kind, const Dims& dims) {
   if (kind == Selective::nansum) return (dims.outputs() * dims.length() + 7) / 8;
-  // At least a word's 1, 2, 4 or 8 bytes, by a formula that puts no guard on a symbolic length.
-  return dims.outputs() * ((dims.length() + 7) / 8 * 2 - 1).min(8).max(1);
+  // A symbolic length gets room for the widest word, so that no guard depends on it.
+  const std::optional<int64_t> length = dims.length().maybe_as_int();
+  return dims.outputs() * (length ? strided::reduce::TieFormat(*length).bytes() : 8);
 }
 
-Tensor empty_record(Selective kind, const Tensor& x, const Dims& dims) {
-  return at::empty_symint({record_bytes(kind, dims)}, x.options().dtype(at::kByte));
+Tensor empty_record(const Tensor& x, const c10::SymInt& bytes) {
+  return at::empty_symint({bytes}, x.options().dtype(at::kByte));
 }
 
 bool record_suffices(Selective kind, const Dims& dims) {
@@ -29,11 +30,11 @@ bool record_suffices(Selective kind, const Dims& dims) {
 // The result and the record.
 struct WithRecord {
   static constexpr const char* name = "_reduce_with_record";
-  static std::tuple<Tensor, Tensor> kernel(const Tensor& x, at::IntArrayRef dim, bool keepdim, int64_t number, Sizes layout,
-                                           OptionalType dtype) {
+  static std::tuple<Tensor, Tensor> kernel(const Tensor& x, at::IntArrayRef dim, bool keepdim, int64_t number,
+                                           Sizes layout, c10::SymInt bytes, OptionalType dtype) {
     const Selective kind = kind_from(number);
     const Dims dims(name_of(kind), dim, x.sym_sizes(), keepdim);
-    const Tensor record = empty_record(kind, x, dims);
+    const Tensor record = empty_record(x, bytes);
     return {kind == Selective::nansum ? sum_kernel(SumKind::nansum, x, dims, dtype, layout, record)
                                       : extremum_kernel(kind, x, dims, layout, record),
             record};
@@ -43,10 +44,11 @@ struct WithRecord {
 // The record alone, for a result that is given.
 struct RecordOnly {
   static constexpr const char* name = "_record";
-  static Tensor kernel(const Tensor& x, const OptionalTensor& out, at::IntArrayRef dim, bool keepdim, int64_t number, Sizes layout) {
+  static Tensor kernel(const Tensor& x, const OptionalTensor& out, at::IntArrayRef dim, bool keepdim, int64_t number,
+                       Sizes layout, c10::SymInt bytes) {
     const Selective kind = kind_from(number);
     const Dims dims(name_of(kind), dim, x.sym_sizes(), keepdim);
-    Tensor record = empty_record(kind, x, dims);
+    Tensor record = empty_record(x, bytes);
     if (kind == Selective::nansum) {
       run_mark_nans({dims, layout, x, {}, record, {}, {}});
     } else {
@@ -59,29 +61,31 @@ struct RecordOnly {
 // dx from the incoming gradient and a record. It is linear in the gradient and constant in the rest.
 struct Spread {
   static constexpr const char* name = "_spread";
-  static Tensor kernel(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out, Sizes sizes,
-                       Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
+  static Tensor kernel(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out,
+                       Sizes sizes, Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
     const Selective kind = kind_from(number);
     const Dims dims(name_of(kind), dim, sizes, keepdim);
     Tensor dx = at::empty_strided_symint(sizes, layout, g.options());
-    run_spread({dims, layout, x.value_or(Tensor()), out ? out->contiguous() : Tensor(), record, g, dx}, selection_of(kind));
+    run_spread({dims, layout, x.value_or(Tensor()), out ? out->contiguous() : Tensor(), record, g, dx},
+               selection_of(kind));
     return dx;
   }
 
   // Each element's share of a gradient of ones.
-  static Tensor weights(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out, Sizes sizes,
-                        Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
-    return call_below_autograd<Spread>(at::ones_symint(g.sym_sizes(), g.options()), record, x, out, sizes, layout, dim, keepdim, number);
+  static Tensor weights(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out,
+                        Sizes sizes, Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
+    return call_below_autograd<Spread>(at::ones_symint(g.sym_sizes(), g.options()), record, x, out, sizes, layout, dim,
+                                       keepdim, number);
   }
 
-  static Tensor stock(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out, Sizes sizes,
-                      Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
+  static Tensor stock(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out,
+                      Sizes sizes, Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
     const Tensor shares = weights(g, record, x, out, sizes, layout, dim, keepdim, number);
     return at::where(shares.eq(0), 0, Dims(name, dim, sizes, keepdim).unsqueeze(g)).mul(shares);
   }
 
-  static Tensor record(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out, Sizes sizes,
-                       Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number);
+  static Tensor record(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out,
+                       Sizes sizes, Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number);
 };
 
 // The arguments of _spread that follow the gradient, as both Functions keep them.
@@ -103,12 +107,19 @@ struct Saved {
   static Saved load(AutogradContext* ctx) {
     const variable_list tensors = ctx->get_saved_variables();
     auto& data = ctx->saved_data;
-    return {tensors[0], tensors[1], tensors[2], Blueprint::load(ctx, "x"), data["dim"].toIntVector(), data["keepdim"].toBool(), data["kind"].toInt()};
+    return {tensors[0],
+            tensors[1],
+            tensors[2],
+            Blueprint::load(ctx, "x"),
+            data["dim"].toIntVector(),
+            data["keepdim"].toBool(),
+            data["kind"].toInt()};
   }
 
   template <class F>
   Tensor pass_to(F function, const Tensor& g) const {
-    return function(g, record, if_defined(x), if_defined(out), Sizes(input.sizes), Sizes(input.strides), at::IntArrayRef(dim), keepdim, number);
+    return function(g, record, if_defined(x), if_defined(out), Sizes(input.sizes), Sizes(input.strides),
+                    at::IntArrayRef(dim), keepdim, number);
   }
 
   Tensor spread(const Tensor& g) const {
@@ -118,8 +129,8 @@ struct Saved {
 
 struct SpreadFunction : torch::autograd::Function<SpreadFunction> {
   // x and out are inputs so that dx is part of their graph, with a gradient of zero.
-  static Tensor forward(AutogradContext* ctx, const Tensor& g, const OptionalTensor& /*x*/, const OptionalTensor& /*out*/,
-                        const Saved& saved) {
+  static Tensor forward(AutogradContext* ctx, const Tensor& g, const OptionalTensor& /*x*/,
+                        const OptionalTensor& /*out*/, const Saved& saved) {
     saved.save(ctx);
     const at::AutoDispatchBelowADInplaceOrView guard;
     return saved.spread(g);
@@ -134,18 +145,22 @@ struct SpreadFunction : torch::autograd::Function<SpreadFunction> {
   }
 };
 
-Tensor Spread::record(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out, Sizes sizes,
-                      Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
-  const Saved saved{record, x.value_or(Tensor()), out.value_or(Tensor()), {sizes.vec(), layout.vec()}, dim.vec(), keepdim, number};
+Tensor Spread::record(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out,
+                      Sizes sizes, Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
+  const Saved saved{
+      record, x.value_or(Tensor()), out.value_or(Tensor()), {sizes.vec(), layout.vec()}, dim.vec(), keepdim, number};
   return SpreadFunction::apply(g, x, out, saved);
 }
 
 struct SelectiveFunction : torch::autograd::Function<SelectiveFunction> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& x, Selective kind, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+  static Tensor forward(AutogradContext* ctx, const Tensor& x, Selective kind, at::IntArrayRef dim, bool keepdim,
+                        OptionalType dtype) {
     Saved saved{{}, {}, {}, blueprint_of(x), dim.vec(), keepdim, static_cast<int64_t>(kind)};
-    auto [out, record] = call_below_autograd<WithRecord>(x, dim, keepdim, saved.number, Sizes(saved.input.strides), dtype);
+    const Dims dims(name_of(kind), dim, x.sym_sizes(), keepdim);
+    auto [out, record] = call_below_autograd<WithRecord>(x, dim, keepdim, saved.number, Sizes(saved.input.strides),
+                                                         record_bytes(kind, dims), dtype);
     saved.record = record;
-    if (!record_suffices(kind, Dims(name_of(kind), dim, x.sym_sizes(), keepdim))) {
+    if (!record_suffices(kind, dims)) {
       saved.x = x;
       saved.out = out;
     }
@@ -167,7 +182,8 @@ Tensor stock_gradient(Selective kind, const Tensor& x, const Tensor& out, const 
   const bool nan_ties = selection_of(kind) == Selection::equal_or_nan;
   const Tensor ties = nan_ties ? x.eq(result).logical_or(x.isnan().logical_and(result.isnan())) : x.eq(result);
   const Tensor count = ties.sum(dims.list(), /*keepdim=*/true);
-  if (!x.is_floating_point()) return at::where(ties, dims.unsqueeze(g).div(count.clamp_min(1), "trunc"), 0).to(x.dtype());
+  if (!x.is_floating_point())
+    return at::where(ties, dims.unsqueeze(g).div(count.clamp_min(1), "trunc"), 0).to(x.dtype());
   const Tensor share = dims.unsqueeze(g).to(at::toOpMathType(x.scalar_type())).div(count.clamp_min(1)).to(x.dtype());
   const Tensor dx = at::where(ties, share, 0);
   return nan_ties ? dx : at::where(count.eq(0), NAN, dx);
@@ -186,17 +202,23 @@ Tensor record_selective(Selective kind, const Tensor& x, at::IntArrayRef dim, bo
   return SelectiveFunction::apply(x, kind, dim, keepdim, dtype);
 }
 
-Tensor selective_gradient(Selective kind, const Tensor& x, const Tensor& out, const Tensor& out_grad, const Dims& dims) {
+Tensor selective_gradient(Selective kind, const Tensor& x, const Tensor& out, const Tensor& out_grad,
+                          const Dims& dims) {
   if (is_transformed(x, out, out_grad)) return stock_gradient(kind, x, out, out_grad, dims);
-  Saved saved{{}, x, out, blueprint_of(x), at::IntArrayRef(dims.list()).vec(), dims.keepdim(), static_cast<int64_t>(kind)};
-  saved.record = call_below_autograd<RecordOnly>(x, if_defined(out), at::IntArrayRef(saved.dim), saved.keepdim, saved.number,
-                                                 Sizes(saved.input.strides));
+  Saved saved{
+      {}, x, out, blueprint_of(x), at::IntArrayRef(dims.list()).vec(), dims.keepdim(), static_cast<int64_t>(kind)};
+  saved.record = call_below_autograd<RecordOnly>(x, if_defined(out), at::IntArrayRef(saved.dim), saved.keepdim,
+                                                 saved.number, Sizes(saved.input.strides), record_bytes(kind, dims));
   return saved.spread(out_grad);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define_inner<WithRecord>(library, "(Tensor x, int[] dim, bool keepdim, int kind, SymInt[] layout, ScalarType? dtype) -> (Tensor, Tensor)");
-  define_inner<RecordOnly>(library, "(Tensor x, Tensor? out, int[] dim, bool keepdim, int kind, SymInt[] layout) -> Tensor");
+  define_inner<WithRecord>(library,
+                           "(Tensor x, int[] dim, bool keepdim, int kind, SymInt[] layout, SymInt record_bytes, "
+                           "ScalarType? dtype) -> (Tensor, Tensor)");
+  define_inner<RecordOnly>(
+      library,
+      "(Tensor x, Tensor? out, int[] dim, bool keepdim, int kind, SymInt[] layout, SymInt record_bytes) -> Tensor");
   define<Spread>(library,
                  "(Tensor out_grad, Tensor record, Tensor? x, Tensor? out, SymInt[] sizes, SymInt[] layout, int[] dim, "
                  "bool keepdim, int kind) -> Tensor");

@@ -17,7 +17,8 @@ constexpr const char* name_of(Selective kind) {
 using OptionalType = std::optional<at::ScalarType>;
 
 // The forward kernels. If `record` is defined they fill it too, in the order of `layout`.
-Tensor sum_kernel(SumKind kind, const Tensor& x, const Dims& dims, OptionalType dtype, Sizes layout, const Tensor& record = {});
+Tensor sum_kernel(SumKind kind, const Tensor& x, const Dims& dims, OptionalType dtype, Sizes layout,
+                  const Tensor& record = {});
 Tensor extremum_kernel(Selective kind, const Tensor& x, const Dims& dims, Sizes layout, const Tensor& record = {});
 
 // The forward through its autograd Function.

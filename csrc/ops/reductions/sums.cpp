@@ -29,8 +29,15 @@ struct BroadcastGrad {
     dims.check_result(name, "out_grad", g);
     if (g.is_meta() && explaining()) report("dx", {"view", "a broadcast of a tensor of the result's size"});
     const at::ScalarType type = dtype.value_or(g.scalar_type());
-    const Tensor share = kKind == SumKind::sum ? as_gradient(g, type, /*copy=*/true) : as_gradient(divide(g, type, dims.length().max(1)), type);
+    const Tensor share =
+        kKind == SumKind::sum ? fresh(g, type) : as_gradient(divide(g, type, dims.length().max(1)), type);
     return dims.unsqueeze(share).expand_symint(sizes);
+  }
+
+  // On a GPU a small kernel starts sooner than a small memcpy.
+  static Tensor fresh(const Tensor& g, at::ScalarType type) {
+    const bool multiplies = g.scalar_type() == type && is_blas_type(type) && !g.is_complex();
+    return multiplies ? g.mul(1) : as_gradient(g, type, /*copy=*/true);
   }
 
   static Tensor divide(const Tensor& g, at::ScalarType type, const c10::SymInt& length) {
@@ -55,7 +62,8 @@ struct Sum {
   }
 
   struct Function : torch::autograd::Function<Function> {
-    static Tensor forward(AutogradContext* ctx, const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+    static Tensor forward(AutogradContext* ctx, const Tensor& x, at::IntArrayRef dim, bool keepdim,
+                          OptionalType dtype) {
       ctx->saved_data["sizes"] = x.sym_sizes();
       ctx->saved_data["dim"] = dim;
       ctx->saved_data["keepdim"] = keepdim;
@@ -65,8 +73,9 @@ struct Sum {
 
     static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
       auto& data = ctx->saved_data;
-      const Tensor dx = BroadcastGrad<kKind>::kernel(grads[0], data["sizes"].toSymIntVector(), data["dim"].toIntVector(),
-                                                     data["keepdim"].toBool(), data["dtype"].toScalarType());
+      const Tensor dx =
+          BroadcastGrad<kKind>::kernel(grads[0], data["sizes"].toSymIntVector(), data["dim"].toIntVector(),
+                                       data["keepdim"].toBool(), data["dtype"].toScalarType());
       return {dx, Tensor(), Tensor(), Tensor()};
     }
   };
@@ -76,7 +85,8 @@ struct Sum {
       // The record has to mark the NaNs of what is summed, so any real conversion comes first.
       const at::ScalarType type = dtype.value_or(x.scalar_type());
       if (!is_blas_type(x.scalar_type()) || !is_blas_type(type)) return stock(x, dim, keepdim, dtype);
-      return record_selective(Selective::nansum, type == at::toOpMathType(x.scalar_type()) ? x : x.to(type), dim, keepdim, dtype);
+      return record_selective(Selective::nansum, type == at::toOpMathType(x.scalar_type()) ? x : x.to(type), dim,
+                              keepdim, dtype);
     } else {
       return Function::apply(x, dim, keepdim, dtype);
     }
@@ -98,14 +108,16 @@ struct NansumGrad {
     const Tensor g = as_gradient(out_grad, x.scalar_type());
     check_alike(name, "out_grad", g, "x", x);
     if (is_blas_type(x.scalar_type())) return selective_gradient(Selective::nansum, x, {}, g, dims);
-    TORCH_CHECK(c10::isIntegralType(x.scalar_type(), /*includeBool=*/true), "torchops.nansum_grad: x cannot be ", x.scalar_type());
+    TORCH_CHECK(c10::isIntegralType(x.scalar_type(), /*includeBool=*/true), "torchops.nansum_grad: x cannot be ",
+                x.scalar_type());
     return g.new_empty_strided_symint(x.sym_sizes(), dense_strides(x)).copy_(dims.unsqueeze(g));
   }
 };
 
 }  // namespace
 
-Tensor sum_kernel(SumKind kind, const Tensor& x, const Dims& dims, OptionalType dtype, Sizes layout, const Tensor& record) {
+Tensor sum_kernel(SumKind kind, const Tensor& x, const Dims& dims, OptionalType dtype, Sizes layout,
+                  const Tensor& record) {
   const at::ScalarType type = dtype.value_or(x.scalar_type());
   // Integer sums, with their promotion and their refusals, and empty ones are torch's.
   if (!is_blas_type(type) || TORCH_GUARD_OR_FALSE(x.sym_numel().sym_eq(0))) {

@@ -2,8 +2,6 @@
 #include <ATen/Dispatch.h>
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/linalg_solve_triangular.h>
 
 #include "ops/solve/substitute.h"
 
@@ -38,28 +36,15 @@ void substitute_column(const System& s, const T* m, const T* b, T* x) {
 void substitute_by_loops(const System& s, at::ScalarType type, const Buffers& buffers) {
   const Axes<3> columns = project(join(s.columns, s.batch), M, B, X);
   AT_DISPATCH_FLOATING_AND_COMPLEX_TYPES(type, "triangular_solve", [&] {
-    at::parallel_for(0, count(columns), ceil_div(at::internal::GRAIN_SIZE, s.order() * s.order()), [&](int64_t begin, int64_t end) {
-      for_each_offset(columns, begin, end, [&](const auto& at) {
-        substitute_column(s, static_cast<const scalar_t*>(buffers.m) + at[M],
-                          static_cast<const scalar_t*>(buffers.b) + at[B], static_cast<scalar_t*>(buffers.x) + at[X]);
-      });
-    });
+    at::parallel_for(0, count(columns), ceil_div(at::internal::GRAIN_SIZE, s.order() * s.order()),
+                     [&](int64_t begin, int64_t end) {
+                       for_each_offset(columns, begin, end, [&](const auto& at) {
+                         substitute_column(s, static_cast<const scalar_t*>(buffers.m) + at[M],
+                                           static_cast<const scalar_t*>(buffers.b) + at[B],
+                                           static_cast<scalar_t*>(buffers.x) + at[X]);
+                       });
+                     });
   });
-}
-
-void substitute_by_lapack(const Systems& t, const System& s) {
-  // LAPACK solves in place, on dense matrices that are stored by columns.
-  const at::Tensor m = raw_view(t.m, join({s.across, s.rows}, s.batch), M);
-  m._set_conj(s.conj);
-  const Axes<5> sides = join(join({s.rows}, s.columns), s.batch);
-  const at::Tensor x = raw_view(t.x, sides, X);
-  const at::Tensor work = x.is_contiguous() ? x : at::empty(x.sizes(), x.options());
-  at::DimVector sizes(m.sizes());
-  sizes[sizes.size() - 2] = count(s.columns);
-  at::Tensor matrices = work.copy_(raw_view(t.b, sides, B)).view(sizes).mT();
-  // An operand with a lazy flag would leave one on the result.
-  at::linalg_solve_triangular_out(matrices, m.resolve_conj(), matrices, s.upper, /*left=*/true, s.unit);
-  if (!work.is_same(x)) x.copy_(work);
 }
 
 }  // namespace torchops::cpu

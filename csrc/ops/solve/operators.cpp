@@ -26,10 +26,11 @@ SizeVector solution_sizes(const char* op, const Tensor& a, const Tensor& b, bool
   const auto operands = [&] { return c10::str("torchops.", op, ": a ", as, " and b ", bs); };
   TORCH_CHECK(a.dim() >= 2 && b.dim() >= 2, operands(), " must have at least 2 dimensions");
   check_alike(op, "a", a, "b", b);
-  TORCH_CHECK(is_blas_type(a.scalar_type()), operands(), " must be floating or complex, but they are ", a.scalar_type());
+  TORCH_CHECK(is_blas_type(a.scalar_type()), operands(), " must be floating or complex, but they are ",
+              a.scalar_type());
   TORCH_CHECK(same_sizes(a.sym_size(-1), a.sym_size(-2)), operands(), ": a must be batches of square matrices");
-  TORCH_CHECK(same_sizes(a.sym_size(-1), b.sym_size(left ? -2 : -1)), operands(), " have incompatible shapes for the equation ",
-              left ? "AX = B" : "XA = B");
+  TORCH_CHECK(same_sizes(a.sym_size(-1), b.sym_size(left ? -2 : -1)), operands(),
+              " have incompatible shapes for the equation ", left ? "AX = B" : "XA = B");
   auto sizes = broadcast_sizes(as.slice(0, as.size() - 2), bs.slice(0, bs.size() - 2));
   TORCH_CHECK(sizes, operands(), " have batch axes that do not broadcast");
   sizes->insert(sizes->end(), bs.end() - 2, bs.end());
@@ -103,8 +104,8 @@ struct Solve {
 struct BothGradients {
   static constexpr const char* name = "_triangular_solve_grad";
 
-  static Pair kernel(const Tensor& a, const OptionalTensor& out, const Tensor& g, Sizes b_sizes, Sizes db_strides, bool wants_db,
-                     bool upper, bool transpose, bool unit, bool left) {
+  static Pair kernel(const Tensor& a, const OptionalTensor& out, const Tensor& g, Sizes b_sizes, Sizes db_strides,
+                     bool wants_db, bool upper, bool transpose, bool unit, bool left) {
     const Variant v{upper, transpose, unit, left};
     Tensor da;
     Tensor db;
@@ -121,8 +122,8 @@ struct BothGradients {
     const bool summed = wants_db && db.numel() != g.numel();
     Tensor x;
     if (wants_db) x = summed ? at::empty(g.sizes(), sides.options()) : working_copy_of(db);
-    substitute({m, v.sides(sides), wants_db ? v.sides(x.expand(g.sizes())) : x, v.sides(y), out ? v.matrix(dm).mT() : dm,
-                !v.matrix_is_upper(), unit, a.is_complex() && !m.is_conj()},
+    substitute({m, v.sides(sides), wants_db ? v.sides(x.expand(g.sizes())) : x, v.sides(y),
+                out ? v.matrix(dm).mT() : dm, !v.matrix_is_upper(), unit, a.is_complex() && !m.is_conj()},
                "db", inputs.copied_bytes);
     if (out) round_into(da, dm);
     if (wants_db) round_into(db, summed ? x.sum_to_size(db.sizes()) : x);
@@ -130,14 +131,15 @@ struct BothGradients {
   }
 
   // In differentiable operators, which serves both torch.func and a second derivative.
-  static Pair stock(const Tensor& a, const OptionalTensor& out, const Tensor& g, Sizes b_sizes, Sizes db_strides, bool wants_db,
-                    bool upper, bool transpose, bool unit, bool left) {
+  static Pair stock(const Tensor& a, const OptionalTensor& out, const Tensor& g, Sizes b_sizes, Sizes db_strides,
+                    bool wants_db, bool upper, bool transpose, bool unit, bool left) {
     const Variant v{upper, transpose, unit, left};
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const Tensor full = call<Solve>(a.conj(), g, upper, !transpose, unit, left);
     Tensor da;
     if (out) {
-      const Tensor all = product_gradients({name, v.flips()}, a, v.sides(*out), {}, v.sides(full), {true, false, false})[0].neg();
+      const Tensor all =
+          product_gradients({name, v.flips()}, a, v.sides(*out), {}, v.sides(full), {true, false, false})[0].neg();
       da = upper ? all.triu(unit ? 1 : 0) : all.tril(unit ? -1 : 0);
     }
     const Tensor db = wants_db ? full.sum_to_size_symint(b_sizes) : Tensor();
@@ -161,9 +163,9 @@ struct SolveFunction : torch::autograd::Function<SolveFunction> {
     const variable_list saved = ctx->get_saved_variables();
     const Blueprint b = Blueprint::load(ctx, "b");
     const std::vector<int64_t> flags = ctx->saved_data["variant"].toIntVector();
-    const auto [da, db] = call<BothGradients>(saved[0], if_defined(ctx->needs_input_grad(0) ? saved[1] : Tensor()), grads[0],
-                                              Sizes(b.sizes), Sizes(b.strides), ctx->needs_input_grad(1), flags[0] != 0,
-                                              flags[1] != 0, flags[2] != 0, flags[3] != 0);
+    const auto [da, db] = call<BothGradients>(saved[0], if_defined(ctx->needs_input_grad(0) ? saved[1] : Tensor()),
+                                              grads[0], Sizes(b.sizes), Sizes(b.strides), ctx->needs_input_grad(1),
+                                              flags[0] != 0, flags[1] != 0, flags[2] != 0, flags[3] != 0);
     return {da, db, Tensor()};
   }
 };
@@ -174,16 +176,16 @@ Tensor Solve::record(const Tensor& a, const Tensor& b, bool upper, bool transpos
 
 struct SolveGrad {
   static constexpr const char* name = "triangular_solve_grad";
-  static Pair kernel(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& out_grad, bool upper, bool transpose, bool unit,
-                     std::array<bool, 2> mask, bool left) {
+  static Pair kernel(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& out_grad, bool upper,
+                     bool transpose, bool unit, std::array<bool, 2> mask, bool left) {
     const SizeVector sizes = solution_sizes(name, a, b, left);
     for (const auto& [label, t] : {std::pair("out", out), std::pair("out_grad", out_grad)}) {
       check_alike(name, label, t, "b", b);
       TORCH_CHECK(same_sizes(t.sym_sizes(), sizes), "torchops.", name, ": ", label, " ", t.sym_sizes(),
                   " must have the shape of the solution, ", Sizes(sizes));
     }
-    return call<BothGradients>(a, if_defined(mask[0] ? out : Tensor()), out_grad, b.sym_sizes(), Sizes(dense_strides(b)), mask[1], upper,
-                               transpose, unit, left);
+    return call<BothGradients>(a, if_defined(mask[0] ? out : Tensor()), out_grad, b.sym_sizes(),
+                               Sizes(dense_strides(b)), mask[1], upper, transpose, unit, left);
   }
 };
 
@@ -191,13 +193,16 @@ struct SolveGrad {
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
   define<Solve>(library,
-                "(Tensor a, Tensor b, bool upper=True, bool transpose=False, bool unitriangular=False, *, bool left=True) -> Tensor");
-  define<BothGradients>(library,
-                        "(Tensor a, Tensor? out, Tensor out_grad, SymInt[] b_sizes, SymInt[] db_strides, bool wants_db, "
-                        "bool upper, bool transpose, bool unitriangular, bool left) -> (Tensor, Tensor)");
-  define_composite<SolveGrad>(library,
-                              "(Tensor a, Tensor b, Tensor out, Tensor out_grad, bool upper=True, bool transpose=False, "
-                              "bool unitriangular=False, bool[2] output_mask=[True, True], *, bool left=True) -> (Tensor, Tensor)");
+                "(Tensor a, Tensor b, bool upper=True, bool transpose=False, bool unitriangular=False, *, bool "
+                "left=True) -> Tensor");
+  define<BothGradients>(
+      library,
+      "(Tensor a, Tensor? out, Tensor out_grad, SymInt[] b_sizes, SymInt[] db_strides, bool wants_db, "
+      "bool upper, bool transpose, bool unitriangular, bool left) -> (Tensor, Tensor)");
+  define_composite<SolveGrad>(
+      library,
+      "(Tensor a, Tensor b, Tensor out, Tensor out_grad, bool upper=True, bool transpose=False, "
+      "bool unitriangular=False, bool[2] output_mask=[True, True], *, bool left=True) -> (Tensor, Tensor)");
   accept_lazy_views<Solve, BothGradients, SolveGrad>(library);
 }
 

@@ -1,10 +1,13 @@
 #include "ops/solve/substitute.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/linalg_solve_triangular.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "ops/products/contract.h"
+#include "ops/reductions/passes.h"
 #include "ops/support/planning.h"
 
 #ifdef TORCHOPS_CUDA
@@ -51,6 +54,21 @@ Buffers buffers_of(const Systems& t) {
   return {t.m.const_data_ptr(), t.b.const_data_ptr(), address(t.x), address(t.y), address(t.dm)};
 }
 
+void execute_vendor(const Systems& t, const System& s) {
+  // trsm solves in place, on dense matrices that are stored by columns.
+  const at::Tensor m = raw_view(t.m, join({s.across, s.rows}, s.batch), M);
+  m._set_conj(s.conj);
+  const Axes<5> sides = join(join({s.rows}, s.columns), s.batch);
+  const at::Tensor x = raw_view(t.x, sides, X);
+  const at::Tensor work = x.is_contiguous() ? x : at::empty(x.sizes(), x.options());
+  at::DimVector sizes(m.sizes());
+  sizes[sizes.size() - 2] = count(s.columns);
+  at::Tensor matrices = work.copy_(raw_view(t.b, sides, B)).view(sizes).mT();
+  // An operand with a lazy flag would leave one on the result.
+  at::linalg_solve_triangular_out(matrices, m.resolve_conj(), matrices, s.upper, /*left=*/true, s.unit);
+  if (!work.is_same(x)) x.copy_(work);
+}
+
 void execute(const Plan& plan, const Systems& t, const Target& target);
 
 // Solves in place in x: the half that depends on nothing, then the other less that one's contribution.
@@ -78,7 +96,7 @@ void execute_blocked(int64_t split, const Systems& t, const Target& target) {
 
 void execute(const Plan& plan, const Systems& t, const Target& target) {
   if (plan.route == Route::blocked) return execute_blocked(plan.split, t, target);
-  if (plan.route == Route::lapack) return cpu::substitute_by_lapack(t, plan.core);
+  if (plan.route == Route::vendor) return execute_vendor(t, plan.core);
   if (t.m.is_cpu()) return cpu::substitute_by_loops(plan.core, t.m.scalar_type(), buffers_of(t));
 #ifdef TORCHOPS_CUDA
   const auto run = plan.route == Route::threads  ? run_threads
@@ -87,6 +105,15 @@ void execute(const Plan& plan, const Systems& t, const Target& target) {
                                                  : run_reference;
   run(plan, buffers_of(t), c10::cuda::getCurrentCUDAStream());
 #endif
+}
+
+void execute_in_parts(const Plan& plan, Systems t, const Target& target) {
+  const at::Tensor whole = raw_view(t.dm, {t.dm.numel()}, {1});
+  t.dm = at::empty({partial_gradients(plan), whole.numel()}, whole.options());
+  execute(plan, t, target);
+  run_sum(
+      {Dims("triangular_solve", {0}, t.dm.sym_sizes(), /*keepdim=*/false), t.dm.sym_strides(), t.dm, whole, {}, {}, {}},
+      SumKind::sum);
 }
 
 // The triangle of dm' = -x y^H as matrix products, leaving out the large blocks that lie outside it.
@@ -110,22 +137,20 @@ void multiply_triangle(const at::Tensor& x, const at::Tensor& y, const at::Tenso
 void form_gradient(const Systems& t, const Target& target) {
   System s = describe_systems(t);
   s.collapse_axes();
-  if (has_outer_kernel(s, target)) {
-    if (t.m.is_meta()) return report("da", {"outer", "only the triangle is computed"});
+  const Gradient route = plan_gradient(s, target);
+  if (route != Gradient::outer) multiply_triangle(t.x, t.y, t.dm.mT(), t.upper);
+  if (t.m.is_meta()) {
+    if (route == Gradient::outer) report("da", {"outer", "only the triangle is computed"});
+  } else if (route == Gradient::plain_product) {
+    // ATen masks in place only what is contiguous.
+    const bool by_rows = t.dm.stride(-1) <= t.dm.stride(-2);
+    const at::Tensor stored = by_rows ? t.dm : t.dm.mT();
+    t.upper == by_rows ? stored.triu_(t.unit ? 1 : 0) : stored.tril_(t.unit ? -1 : 0);
+  } else {
 #ifdef TORCHOPS_CUDA
-    return run_outer(s, buffers_of(t), c10::cuda::getCurrentCUDAStream());
+    run_outer(s, buffers_of(t), route == Gradient::product, c10::cuda::getCurrentCUDAStream());
 #endif
   }
-  multiply_triangle(t.x, t.y, t.dm.mT(), t.upper);
-  if (t.m.is_meta()) return;
-  // ATen masks in place only what is stored by rows, with its batch axes in order.
-  const at::Tensor stored = raw_view(t.dm, {t.dm.numel() / (s.order() * s.order()), s.order(), s.order()},
-                                     {s.order() * s.order(), s.order(), 1});
-  const int64_t inner = std::min(t.dm.stride(-1), t.dm.stride(-2));
-  const bool packed = inner == 1 && std::max(t.dm.stride(-1), t.dm.stride(-2)) == s.order();
-  const at::Tensor& masked = packed ? stored : t.dm;
-  const bool upper = packed && t.dm.stride(-1) != 1 ? !t.upper : t.upper;
-  upper ? masked.triu_(t.unit ? 1 : 0) : masked.tril_(t.unit ? -1 : 0);
 }
 
 }  // namespace
@@ -150,7 +175,11 @@ void substitute(Systems systems, const char* name, int64_t copied_bytes) {
     summary.copied_bytes = copied_bytes;
     summary.scratch_bytes = copied_bytes + (needs_scratch ? full.numel() * full.element_size() : 0);
     report(name, summary);
-    if (chosen.fused) report("da", {summary.route, "in the same kernel"});
+    const int64_t partial_bytes =
+        chosen.fused ? partial_gradients(chosen) * systems.dm.numel() * full.element_size() : 0;
+    if (chosen.fused) report("da", {summary.route, "in the same kernel", 0, partial_bytes});
+  } else if (partial_gradients(chosen) > 1) {
+    execute_in_parts(chosen, systems, target);
   } else {
     execute(chosen, systems, target);
   }

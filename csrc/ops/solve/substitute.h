@@ -18,7 +18,6 @@ void substitute(Systems systems, const char* name, int64_t copied_bytes);
 
 namespace cpu {
 void substitute_by_loops(const strided::trsm::System& s, at::ScalarType type, const strided::trsm::Buffers& buffers);
-void substitute_by_lapack(const Systems& systems, const strided::trsm::System& s);
 }  // namespace cpu
 
 }  // namespace torchops

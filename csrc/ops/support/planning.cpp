@@ -6,6 +6,9 @@
 
 #ifdef TORCHOPS_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "strided/gemm/kernels.h"
 #endif
 
 namespace torchops {
@@ -33,7 +36,8 @@ std::string set_routes(const std::string& name) {
   for (const Setting& candidate : kSettings) {
     if (name == candidate.name) return setting.exchange(&candidate)->name;
   }
-  TORCH_CHECK_VALUE(false, "torchops: routes must be auto, vendor, kernels, reference or cuda_plans, but got '", name, "'");
+  TORCH_CHECK_VALUE(false, "torchops: routes must be auto, vendor, kernels, reference or cuda_plans, but got '", name,
+                    "'");
 }
 
 using Steps = std::tuple<std::vector<std::string>, std::vector<std::string>, std::vector<std::string>,
@@ -45,6 +49,19 @@ struct Listener {
 };
 thread_local std::optional<Listener> listener;
 
+#ifdef TORCHOPS_CUDA
+// A GPU may be running PTX that was compiled for an older one.
+int compiled_capability(at::Device device) {
+  static std::array<std::atomic<int>, C10_COMPILE_TIME_MAX_GPUS> known{};
+  std::atomic<int>& capability = known.at(device.has_index() ? device.index() : c10::cuda::current_device());
+  if (capability == 0) {
+    const c10::cuda::CUDAGuard guard(device);
+    capability = strided::gemm::mma_capability();
+  }
+  return capability;
+}
+#endif
+
 strided::Target describe_device(at::Device device) {
   strided::Target target;
   if (device.is_cpu()) {
@@ -54,11 +71,13 @@ strided::Target describe_device(at::Device device) {
 #ifdef TORCHOPS_CUDA
     const cudaDeviceProp* properties = at::cuda::getDeviceProperties(device.index());
     target.processors = properties->multiProcessorCount;
-    target.capability = 10 * properties->major + properties->minor;
+    target.capability = compiled_capability(device);
+    target.shared_bytes = static_cast<int>(properties->sharedMemPerBlockOptin);
 #else
-    TORCH_CHECK(false,
-                "torchops was built without CUDA, because torch had no CUDA support or nvcc was not found. Install both, "
-                "then run: pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir <torchops source>");
+    TORCH_CHECK(
+        false,
+        "torchops was built without CUDA, because torch had no CUDA support or nvcc was not found. Install both, "
+        "then run: pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir <torchops source>");
 #endif
   }
   return target;
@@ -81,8 +100,8 @@ strided::Target target_for(const at::Tensor& t) {
   strided::Target target = t.is_meta() && listener ? listener->target : describe_device(t.device());
   if (current.always_cuda && !target.cuda) target = {};
   target.routes = current.routes;
-  target.tf32 = target.cuda &&
-                at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
+  target.tf32 = target.cuda && at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+                                   at::Float32Precision::TF32;
   return target;
 }
 
@@ -94,6 +113,10 @@ void report(const char* result, strided::Summary summary) {
   details.push_back(std::move(summary.detail));
   copied.push_back(summary.copied_bytes);
   scratch.push_back(summary.scratch_bytes);
+}
+
+void rename_last_report(const char* result) {
+  if (listener && !std::get<0>(listener->steps).empty()) std::get<0>(listener->steps).back() = result;
 }
 
 TORCH_LIBRARY(torchops, library) {

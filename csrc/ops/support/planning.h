@@ -18,4 +18,7 @@ strided::Target target_for(const at::Tensor& t);
 
 void report(const char* result, strided::Summary summary);
 
+// For a result that another operator computed under its own name.
+void rename_last_report(const char* result);
+
 }  // namespace torchops

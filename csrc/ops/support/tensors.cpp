@@ -4,8 +4,8 @@ namespace torchops {
 
 std::optional<strided::Dtype> engine_type(at::ScalarType type) {
   // In the order of strided::Dtype.
-  constexpr at::ScalarType kTypes[] = {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kComplexFloat,
-                                       at::kComplexDouble, at::kInt, at::kLong};
+  constexpr at::ScalarType kTypes[] = {at::kHalf,         at::kBFloat16,      at::kFloat, at::kDouble,
+                                       at::kComplexFloat, at::kComplexDouble, at::kInt,   at::kLong};
   const auto* found = std::find(std::begin(kTypes), std::end(kTypes), type);
   if (found == std::end(kTypes)) return std::nullopt;
   return static_cast<strided::Dtype>(found - std::begin(kTypes));
@@ -53,7 +53,9 @@ at::Tensor with_strides(const at::Tensor& value, Sizes strides) {
 }
 
 bool same_sizes(Sizes a, Sizes b) {
-  const auto equal = [](const c10::SymInt& x, const c10::SymInt& y) { return x.sym_eq(y).expect_true(__FILE__, __LINE__); };
+  const auto equal = [](const c10::SymInt& x, const c10::SymInt& y) {
+    return x.sym_eq(y).expect_true(__FILE__, __LINE__);
+  };
   return std::equal(a.begin(), a.end(), b.begin(), b.end(), equal);
 }
 
@@ -80,9 +82,9 @@ void check_alike(const char* op, const char* name, const at::Tensor& t, const ch
 }
 
 at::Tensor raw_view(const at::Tensor& t, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset) {
-
-  auto view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(t.storage()),
-                                                       c10::DispatchKeySet(t.options().computeDispatchKey()), t.dtype());
+  auto view =
+      at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(t.storage()),
+                                               c10::DispatchKeySet(t.options().computeDispatchKey()), t.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, t.storage_offset() + offset);
   return view;
 }

@@ -31,7 +31,8 @@ bool same_sizes(Sizes a, Sizes b);
 std::optional<SizeVector> broadcast_sizes(Sizes a, Sizes b);
 
 // Requires one dtype and one device.
-void check_alike(const char* op, const char* name, const at::Tensor& t, const char* other_name, const at::Tensor& other);
+void check_alike(const char* op, const char* name, const at::Tensor& t, const char* other_name,
+                 const at::Tensor& other);
 
 // Null for an undefined tensor. Asking torch for a mutable pointer would copy an input that is shared lazily.
 inline void* address(const at::Tensor& t) { return t.defined() ? const_cast<void*>(t.const_data_ptr()) : nullptr; }

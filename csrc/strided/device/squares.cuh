@@ -9,9 +9,11 @@ namespace strided {
 // for those inside the portion. A square's rows and columns are interleaved with its neighbours', which spreads a
 // warp over the banks. `down` and `across` count the squares of one matrix.
 template <int kTile, class W, class Emit>
-STRIDED_INLINE void multiply_squares(const W* left, Steps left_steps, const W* right, Steps right_steps, const Portion& result,
-                                     int terms, const Divisor32& down, const Divisor32& across, Emit emit) {
+STRIDED_INLINE void multiply_squares(const W* left, Steps left_steps, const W* right, Steps right_steps,
+                                     const Portion& result, int terms, const Divisor32& down, const Divisor32& across,
+                                     Emit emit) {
   const int row_gap = down.value, column_gap = across.value;
+#pragma unroll 1
   for (int square = threadIdx.x; square < result.items * row_gap * column_gap; square += blockDim.x) {
     int item = square;
     const int column = across.split(item);

@@ -11,7 +11,9 @@ namespace strided {
 struct Steps {
   int item_step, row_step, column_step;
 
-  STRIDED_INLINE int at(int item, int row, int column) const { return item * item_step + row * row_step + column * column_step; }
+  STRIDED_INLINE int at(int item, int row, int column) const {
+    return item * item_step + row * row_step + column * column_step;
+  }
   STRIDED_INLINE Steps transposed() const { return {item_step, column_step, row_step}; }
 
   // Elements for this many matrices, such that what follows is aligned.
@@ -59,7 +61,9 @@ struct Staged : Steps {
   }
 
   // Whether no padding falls inside the vectors that start at `head`.
-  STRIDED_INLINE bool is_consecutive(int head, int width) const { return padding == 0 || (head == 0 && inner.value % width == 0); }
+  STRIDED_INLINE bool is_consecutive(int head, int width) const {
+    return padding == 0 || (head == 0 && inner.value % width == 0);
+  }
 
   STRIDED_INLINE int slot(int element) const { return element + padding * static_cast<int>(inner.quotient(element)); }
 };
@@ -70,6 +74,7 @@ struct Portion {
   int items, rows, columns;
 };
 
+// A thread's loops here are short, and letting the compiler unroll them costs more to set up than it saves.
 namespace staging {
 
 constexpr int kInFlight = 4;
@@ -93,6 +98,29 @@ struct Walk {
     const int o = s.outer.split(element);
     return i < inner ? s.batch(p.first_item + element)[0] + o * s.outer_stride + i * s.inner_stride : -1;
   }
+
+  // Calls visit(slot, global offset) for this thread's share of the elements.
+  template <class Visit>
+  STRIDED_INLINE void for_each(const Staged& s, const Portion& p, Visit visit) const {
+    const int width = s.inner.value, pitch = width + s.padding, threads = blockDim.x;
+    if (p.items == 1 && (width >= threads || threads % width == 0)) {
+      // Each thread keeps its place along the lines, so its addresses only advance.
+      int line = threadIdx.x;
+      const int start = s.inner.split(line), lines = max(1, threads / width);
+      const int64_t base = s.batch(p.first_item)[0] + line * s.outer_stride, step = lines * s.outer_stride;
+#pragma unroll 1
+      for (int i = start; i < inner; i += threads) {
+        int64_t at = base + i * s.inner_stride;
+#pragma unroll 1
+        for (int slot = line * pitch + i; slot < outer * pitch; slot += lines * pitch, at += step) visit(slot, at);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int element = threadIdx.x; element < elements; element += threads) {
+      if (const int64_t at = offset(s, p, element); at >= 0) visit(s.slot(element), at);
+    }
+  }
 };
 
 // How many elements precede the first 16-byte boundary of a span.
@@ -105,22 +133,20 @@ STRIDED_INLINE int head_of(const T* start, int elements) {
 template <class T>
 STRIDED_INLINE void stage_unchanged(T* shared, const T* global, const Staged& s, const Portion& p, const Walk& walk) {
   constexpr int V = kPerVector<T>;
-  if (!walk.span) {
-#pragma unroll 2
-    for (int element = threadIdx.x; element < walk.elements; element += blockDim.x) {
-      const int64_t offset = walk.offset(s, p, element);
-      if (offset >= 0) copy_async(shared + s.slot(element), global + offset);
-    }
-    return;
-  }
+  if (!walk.span) return walk.for_each(s, p, [&](int slot, int64_t at) { copy_async(shared + slot, global + at); });
   const T* start = global + s.batch(p.first_item)[0];
   const int vectors = s.padding == 0 && head_of(start, 1) == 0 ? walk.elements / V : 0;
+#pragma unroll 1
   for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
     copy_async(reinterpret_cast<uint4*>(shared) + i, reinterpret_cast<const uint4*>(start) + i);
   }
-#pragma unroll 4
-  for (int element = vectors * V + threadIdx.x; element < walk.elements; element += blockDim.x) {
-    copy_async(shared + s.slot(element), start + element);
+#pragma unroll 1
+  for (int next = vectors * V + threadIdx.x; next < walk.elements; next += kInFlight * blockDim.x) {
+#pragma unroll
+    for (int u = 0; u < kInFlight; ++u) {
+      const int element = next + u * blockDim.x;
+      if (element < walk.elements) copy_async(shared + s.slot(element), start + element);
+    }
   }
 }
 
@@ -187,16 +213,11 @@ STRIDED_INLINE void stage_out(T* global, const Wide<T>* shared, const Staged& s,
   const Walk walk(s, p);
   const int thread = threadIdx.x, threads = blockDim.x;
   const auto get = [&](int element) { return narrow<T>(shared[s.slot(element)]); };
-  if (!walk.span) {
-    for (int element = thread; element < walk.elements; element += threads) {
-      const int64_t offset = walk.offset(s, p, element);
-      if (offset >= 0) global[offset] = get(element);
-    }
-    return;
-  }
+  if (!walk.span) return walk.for_each(s, p, [&](int slot, int64_t at) { global[at] = narrow<T>(shared[slot]); });
   T* start = global + s.batch(p.first_item)[0];
   const int head = head_of(start, walk.elements);
   const int vectors = (walk.elements - head) / V;
+#pragma unroll 1
   for (int i = thread; i < vectors; i += threads) {
     const int element = head + i * V;
     T values[V];

@@ -134,8 +134,8 @@ struct BiasProduct {
       const bool plain = i == C || call.op[i] == CUBLAS_OP_N;
       check_blas(cublasLtMatrixLayoutInit(&layout[i], call.type, plain ? columns[i] : rows[i],
                                           plain ? rows[i] : columns[i], call.ld[i]));
-      check_blas(cublasLtMatrixLayoutSetAttribute(&layout[i], CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &matrices,
-                                                  sizeof matrices));
+      check_blas(
+          cublasLtMatrixLayoutSetAttribute(&layout[i], CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &matrices, sizeof matrices));
       check_blas(cublasLtMatrixLayoutSetAttribute(&layout[i], CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
                                                   &batch.stride[i], sizeof(int64_t)));
     }
@@ -151,8 +151,8 @@ struct BiasProduct {
                            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
       prefer(attribute, uint32_t{kVectorBytes});
     }
-    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(context.handle, &operation, &layout[B], &layout[A],
-                                                                 &layout[C], &layout[C], &preference, 1, &kernel, &found);
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        context.handle, &operation, &layout[B], &layout[A], &layout[C], &layout[C], &preference, 1, &kernel, &found);
     if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_blas(status);
   }
 
@@ -191,10 +191,10 @@ bool run_blas_with_bias(const Plan& plan, const Operands& operands, const void* 
   constexpr size_t kCapacity = 1024;
   thread_local std::map<std::array<int64_t, 16>, BiasProduct> cache;
   if (cache.size() >= kCapacity) cache.clear();
-  const std::array<int64_t, 16> key{call.m,          call.n,          call.k,         call.type,
-                                    call.ld[A],      call.ld[B],      call.ld[C],     call.op[A],
-                                    call.op[B],      batch.size,      batch.stride[A], batch.stride[B],
-                                    batch.stride[C], context.device, context.tf32,   int64_t(context.workspace_bytes)};
+  const std::array<int64_t, 16> key{call.m,          call.n,         call.k,          call.type,
+                                    call.ld[A],      call.ld[B],     call.ld[C],      call.op[A],
+                                    call.op[B],      batch.size,     batch.stride[A], batch.stride[B],
+                                    batch.stride[C], context.device, context.tf32,    int64_t(context.workspace_bytes)};
   BiasProduct& product = cache.try_emplace(key, p, call, context).first->second;
   if (product.found == 0) return false;
 

@@ -23,6 +23,12 @@ int line_alignment(const Product& product, int operand, const Matrix& matrix) {
   return std::min(product.alignment[operand], alignment_of(strides * size_of(product.dtype)));
 }
 
+double matrices_read(const Axes<3>& batch, int operand) {
+  double distinct = 1;
+  for (const auto& axis : batch) distinct *= axis.stride[operand] == 0 ? 1 : static_cast<double>(axis.size);
+  return distinct + 0.3 * (static_cast<double>(count(batch)) - distinct);
+}
+
 double stream_cost(double bytes, const Target& target) { return kLaunch + bytes / bytes_per_microsecond(target); }
 
 double packing_cost(const Packing& packing, Dtype dtype, const Target& target) {
@@ -43,11 +49,9 @@ double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, boo
   double bytes = 0;
   for (int operand : {A, B, C}) {
     alignment = std::min(alignment, line_alignment(core, operand, matrices[operand]));
-    double distinct = 1;
-    for (const auto& axis : core.batch) distinct *= axis.stride[operand] == 0 ? 1 : static_cast<double>(axis.size);
-    // A matrix that is read again comes from the cache. A partial sum is both read and written.
-    const int64_t width = operand == C && partial ? 2 * size_of(accumulator(core.dtype)) : size_of(core.dtype);
-    bytes += (distinct + 0.3 * (batch - distinct)) * static_cast<double>(elements[operand] * width);
+    // A partial sum is both read and written, but mostly in the cache.
+    const int64_t width = operand == C && partial ? size_of(accumulator(core.dtype)) : size_of(core.dtype);
+    bytes += matrices_read(core.batch, operand) * static_cast<double>(elements[operand] * width);
   }
 
   const int64_t side = !target.cuda ? 8 : is_half(core.dtype) ? 64 : 32;

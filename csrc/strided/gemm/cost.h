@@ -12,6 +12,9 @@ int line_alignment(const Product& product, int operand, const Matrix& matrix);
 // One BLAS call: single M, N and K axes, and a batch.
 double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, bool partial, const Target& target);
 
+// How many of an operand's matrices a batch costs. One that is read again comes from the cache.
+double matrices_read(const Axes<3>& batch, int operand);
+
 double stream_cost(double bytes, const Target& target);
 
 double packing_cost(const Packing& packing, Dtype dtype, const Target& target);

@@ -18,8 +18,9 @@ struct Params {
 };
 
 // V consecutive terms are read at once; k then counts such vectors.
-template <class T, int kTile, int V>
-__global__ void __launch_bounds__(kFlatThreads) dots_kernel(const __grid_constant__ Params<T> p) {
+template <class T, int kTile, int V, bool kOneAxis = false>
+__global__ void __launch_bounds__(kFlatThreads, sizeof(T) <= 4 ? 3 : 1)
+    dots_kernel(const __grid_constant__ Params<T> p) {
   using W = Wide<T>;
   constexpr int kInFlight = kTile == 1 ? (V == 1 ? 8 : 2) : sizeof(T) <= 4 ? 4 : 1;
   int64_t stretch = global_thread();
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(kFlatThreads) dots_kernel(const __grid_constan
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
       const int64_t k = start + u * p.lanes;
-      const Offsets<3> term = p.k(k);
+      const Offsets<3> term = kOneAxis ? Offsets<3>{k * p.k.stride[0][A], k * p.k.stride[0][B]} : p.k(k);
 #pragma unroll
       for (int t = 0; t < kTile; ++t) {
         using Terms = const Vector<T, V>;
@@ -89,14 +90,30 @@ void run_dots(const Plan& plan, const Operands& operands, cudaStream_t stream) {
     using T = decltype(zero);
     const int width = plan.tile == 1 && sums_vectors(core, kPerVector<T>) ? kPerVector<T> : 1;
     const Axes<3> k = in_vectors(core.k, width);
-    const auto kernel = plan.tile > 1 ? dots_kernel<T, 4, 1>
+    const auto kernel = plan.tile > 1 ? (k.size() == 1 ? dots_kernel<T, 4, 1, true> : dots_kernel<T, 4, 1>)
                         : width > 1   ? dots_kernel<T, 1, kPerVector<T>>
                                       : dots_kernel<T, 1, 1>;
     launch_flat(kernel, stretches * count(core.batch) * down * across * plan.lanes, stream,
-                {Typed<T>(operands), Indexer<3>(core.batch), Indexer<3>(k), m.stride[A], n.stride[B], m.stride[C],
-                 n.stride[C], static_cast<int>(m.size), static_cast<int>(n.size), plan.lanes, Divisor64(plan.lanes),
-                 Divisor64(across), Divisor64(down), Divisor64(count(core.batch)), count(k), plan.terms / width,
-                 stretches, plan.partials != 0 ? core.outputs() : 0, core.conj[A], core.conj[B]});
+                {Typed<T>(operands),
+                 Indexer<3>(core.batch),
+                 Indexer<3>(k),
+                 m.stride[A],
+                 n.stride[B],
+                 m.stride[C],
+                 n.stride[C],
+                 static_cast<int>(m.size),
+                 static_cast<int>(n.size),
+                 plan.lanes,
+                 Divisor64(plan.lanes),
+                 Divisor64(across),
+                 Divisor64(down),
+                 Divisor64(count(core.batch)),
+                 count(k),
+                 plan.terms / width,
+                 stretches,
+                 plan.partials != 0 ? core.outputs() : 0,
+                 core.conj[A],
+                 core.conj[B]});
   });
 }
 

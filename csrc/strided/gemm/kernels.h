@@ -13,6 +13,10 @@ namespace strided::gemm {
 void run_reference(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_tiny(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_dots(const Plan& plan, const Operands& operands, cudaStream_t stream);
+void run_mma(const Plan& plan, const Operands& operands, cudaStream_t stream);
+
+// The compute capability that the current GPU's kernels were compiled for.
+int mma_capability();
 
 // `handle` is already bound to the stream. `pointers` is scratch of pointer_bytes(plan).
 void run_blas(const Plan& plan, const Operands& operands, cublasHandle_t handle, void** pointers, cudaStream_t stream);

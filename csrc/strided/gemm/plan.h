@@ -11,8 +11,13 @@ enum class Route : uint8_t {
   blas,       // cuBLAS, or ATen's BLAS on the CPU
   tiny,       // many small matrices, or many rows times a small matrix, staged in shared memory
   dots,       // a small result and a long sum, accumulated in registers
+  mma,        // half types on the tensor cores, at any alignment and with a sum over several axes
   reference,  // one thread per element of the result
 };
+
+// Partial sums stay within this much scratch, so that they stay in the cache and a shared operand's gradient
+// is never expanded.
+constexpr int64_t kPartialBytes = int64_t{16} << 20;
 
 // An operand moved between its own layout (stride 0 of each axis) and scratch (stride 1).
 struct Packing {
@@ -48,10 +53,25 @@ struct Plan {
 
   // tiny: a block takes `items` matrices, or `rows` rows of one; a thread takes a square of side `tile`.
   // dots: `lanes` threads share `terms` terms of such a square.
+  // mma: a block takes a square of side `tile`, over `terms` slices of the sum.
   int items = 1, rows = 1, tile = 1, lanes = 1;
   int64_t terms = 0;
 
-  double microseconds = 0;  // blas: the estimate that it was chosen by
+  double microseconds = 0;  // blas and mma: the estimate that it was chosen by
+  bool direct = false;      // blas: one call, with no copy
+  bool aligned = false;     // blas: on lines that start and end on 16 bytes
+};
+
+// Terms in a slice of the mma route's sum, and the slices that a block has in shared memory at once.
+constexpr int kMmaDepth = 64;
+constexpr int mma_stages(int tile) { return tile == 64 ? 2 : 3; }
+
+// How the mma route reads and writes a core.
+struct MmaLayout {
+  explicit MmaLayout(const Product& core);
+
+  std::array<bool, 2> along_k{};  // whether A and B are nearer to contiguous along the sum
+  std::array<int, 3> width{};     // elements per access
 };
 
 // Scratch for the pointer arrays of a BLAS batch that has several axes.
@@ -74,6 +94,7 @@ Summary summarize(const Plan& plan, const std::array<const char*, 3>& names, con
 
 // Each route's planner. They take collapsed axes and return nothing if the route does not apply.
 std::optional<Plan> plan_blas(const Product& product, const Target& target, const Sharing& sharing);
+std::optional<Plan> plan_mma(const Product& product, const Target& target);
 std::optional<Plan> plan_tiny(Product product, const Target& target);
 std::optional<Plan> plan_dots(Product product, const Target& target);
 

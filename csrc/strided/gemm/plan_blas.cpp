@@ -5,10 +5,6 @@
 namespace strided::gemm {
 namespace {
 
-// Partial sums stay within this much scratch, so that they stay in the cache and a shared operand's gradient
-// is never expanded.
-constexpr int64_t kPartialBytes = int64_t{16} << 20;
-
 // For each operand, its row and column groups, and the operand that shares each.
 struct Shape {
   Axes<3> Product::*rows;
@@ -30,7 +26,8 @@ int64_t least_stride(const Axes<3>& axes, int operand) {
 using Group = Axes<3> Product::*;
 std::array<Group, 2> storage_order(const Product& p, int operand) {
   const Shape& shape = kShapes[operand];
-  if (least_stride(p.*shape.columns, operand) <= least_stride(p.*shape.rows, operand)) return {shape.columns, shape.rows};
+  if (least_stride(p.*shape.columns, operand) <= least_stride(p.*shape.rows, operand))
+    return {shape.columns, shape.rows};
   return {shape.rows, shape.columns};
 }
 
@@ -58,7 +55,10 @@ Packing pack(Product& p, int operand, unsigned unsettled, const std::vector<Grou
   Packing packing{{}, 1, {}};
   Axes<1> laid;  // one axis per group
   for (const Group group : {line, across, &Product::batch}) {
-    const int partner = group == shape.rows ? shape.row_partner : group == shape.columns ? shape.column_partner : operand == C ? A : C;
+    const int partner = group == shape.rows      ? shape.row_partner
+                        : group == shape.columns ? shape.column_partner
+                        : operand == C           ? A
+                                                 : C;
     sort_by_stride(p.*group, (unsettled >> partner & 1) != 0 ? operand : partner);
     const int64_t step = packing.elements;
     for (auto& axis : p.*group) {
@@ -84,15 +84,6 @@ Packing pack(Product& p, int operand, unsigned unsettled, const std::vector<Grou
   p.alignment[operand] = kVectorBytes;
   if (operand != C) p.conj[operand] = false;
   return packing;
-}
-
-// Makes axis `index` the group's only one, and returns the others.
-Axes<3> keep_only(Axes<3>& group, size_t index) {
-  Axes<3> others = group;
-  if (group.empty()) return others;
-  group = {others[index]};
-  others.erase(others.begin() + static_cast<std::ptrdiff_t>(index));
-  return others;
 }
 
 class Search {
@@ -132,7 +123,6 @@ class Search {
       // The epilogue would read past the end of the bias.
       if (group == &Product::n && plan.core.addend == Addend::row) plan.core.addend = Addend::result;
     }
-    const auto choices = [](const Axes<3>& group) { return std::clamp<size_t>(group.size(), 1, kMaxRank); };
     for (size_t m = 0; m < choices(plan.core.m); ++m) {
       for (size_t n = 0; n < choices(plan.core.n); ++n) {
         for (size_t k = 0; k < choices(plan.core.k); ++k) try_matrices(plan, m, n, k);
@@ -193,7 +183,8 @@ class Search {
     Product& p = plan.core;
     if (std::max({count(p.m), count(p.n), count(p.k)}) > INT32_MAX) return;
     for (const auto& axis : join(plan.calls, plan.steps)) {
-      for (int i : {A, B, C}) p.alignment[i] = std::min(p.alignment[i], alignment_of(axis.stride[i] * size_of(p.dtype)));
+      for (int i : {A, B, C})
+        p.alignment[i] = std::min(p.alignment[i], alignment_of(axis.stride[i] * size_of(p.dtype)));
     }
     // BLAS writes a row-major result; the other order is the transposed product.
     plan.transposed = !as_matrix(first(p.m), first(p.n), C).row_major;
@@ -227,6 +218,8 @@ class Search {
     }
     const auto calls = static_cast<double>(count(plan.calls) * count(plan.steps));
     plan.microseconds += calls * blas_cost(p, matrices, plan.partials != 0 || !plan.steps.empty(), target_);
+    plan.direct = calls == 1 && !plan.packed[A] && !plan.packed[B] && !plan.packed[C];
+    plan.aligned = alignment == kVectorBytes;
     if (!best_ || plan.microseconds < best_->microseconds) best_ = std::move(plan);
   }
 

@@ -44,7 +44,8 @@ std::optional<Plan> plan_tiny(Product product, const Target& target) {
   const int64_t n = count(p.n);
   const int64_t k = count(p.k);
   // On the CPU this route is plain loops, which beat a BLAS call only while the call's overhead dominates.
-  if (!target.cuda) return m * n * k <= 256 && !is_half(p.dtype) ? std::optional(plan) : std::nullopt;
+  if (!target.cuda)
+    return (m * n * k <= 256 || p.outputs() * k <= 1024) && !is_half(p.dtype) ? std::optional(plan) : std::nullopt;
   if (k > 64 || n > 1024 || p.batch.size() > kMaxRank) return std::nullopt;
 
   // Eight blocks of this size share a multiprocessor, so some load while others compute.
@@ -53,18 +54,21 @@ std::optional<Plan> plan_tiny(Product product, const Target& target) {
   // Either axis may be the padded one, depending on the operand's order.
   const auto padded = [](int64_t a, int64_t b) { return std::max((a | 1) * b, a * (b | 1)); };
   const auto footprint = [&](int64_t rows) { return padded(rows, k) + padded(k, n) + padded(rows, n); };
-  if (m <= budget && footprint(m) <= budget) {
-    const int64_t spread = ceil_div(count(p.batch), int64_t{2} * target.processors);
+  // A small problem is spread thinly over the whole GPU, because its time is that of one block.
+  const int64_t wanted_blocks = int64_t{2} * target.processors;
+  const int64_t fair_rows =
+      std::max(round_up(ceil_div(m * count(p.batch), wanted_blocks), 8), round_up(ceil_div(512, n + k), 8));
+  if (m <= std::min(budget, fair_rows) && footprint(m) <= budget) {
     plan.rows = static_cast<int>(m);
-    plan.items = static_cast<int>(std::min(budget / footprint(m), spread));
+    plan.items = static_cast<int>(std::min(budget / footprint(m), ceil_div(count(p.batch), wanted_blocks)));
     if (plan.items > 8) plan.items -= plan.items % 8;  // keeps each block's first element aligned
   } else {
-    const int64_t rows = (budget - padded(k, n)) / ((k | 1) + (n | 1)) - 1;
+    const int64_t rows = std::min(fair_rows, (budget - padded(k, n)) / ((k | 1) + (n | 1)) - 1);
     if (rows < 4) return std::nullopt;
     plan.rows = static_cast<int>(rows - rows % (rows >= 8 ? 8 : 4));
   }
   const int64_t squares = plan.items * ceil_div(plan.rows, 4) * ceil_div(n, 4);
-  plan.tile = n > 1 && (squares >= 48 || n > 4) ? 4 : 1;
+  plan.tile = n > 1 && squares >= (n > 4 ? 16 : 48) ? 4 : 1;
   return plan;
 }
 
@@ -87,7 +91,8 @@ std::optional<Plan> plan_dots(Product product, const Target& target) {
   const int64_t per_lane = plan.tile == 1 ? 2 * kVectorBytes / size_of(p.dtype) : 8;
   plan.lanes = along_batch ? 1 : static_cast<int>(std::min<int64_t>(32, next_power_of_two(ceil_div(k, per_lane))));
 
-  const int64_t wanted = ceil_div(int64_t{2048} * target.processors, squares * plan.lanes);
+  // Two whole waves of threads.
+  const int64_t wanted = std::max<int64_t>(1, int64_t{1536} * target.processors / (squares * plan.lanes));
   const int64_t grain = int64_t{plan.lanes} * 16;
   plan.terms = round_up(ceil_div(k, wanted), grain);
   if (plan.terms < k) use_partials(plan, ceil_div(k, plan.terms));

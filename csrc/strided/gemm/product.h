@@ -15,6 +15,18 @@ inline void swap_operands(Axes<3>& axes) {
   for (auto& axis : axes) std::swap(axis.stride[A], axis.stride[B]);
 }
 
+// How many of a group's axes a planner tries as the matrix's own.
+inline size_t choices(const Axes<3>& group) { return std::clamp<size_t>(group.size(), 1, kMaxRank); }
+
+// Makes axis `index` the group's only one, and returns the others.
+inline Axes<3> keep_only(Axes<3>& group, size_t index) {
+  Axes<3> others = group;
+  if (group.empty()) return others;
+  group = {others[index]};
+  others.erase(others.begin() + static_cast<std::ptrdiff_t>(index));
+  return others;
+}
+
 enum class Addend : uint8_t {
   none,
   result,  // C holds it already

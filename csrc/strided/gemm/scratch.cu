@@ -115,8 +115,13 @@ void copy_lines(const Axes<2>& axes, int from, Dtype dtype, const void* source, 
   sort_by_stride(lines, 1);
   const int64_t slots = ceil_div(line_bytes + kVectorBytes - alignment_of(starts), kVectorBytes);
   const auto* bytes = static_cast<const char*>(source);
-  const CopyParams p{bytes,      static_cast<char*>(destination), Indexer<2>(lines), Divisor64(slots),
-                     line_bytes, slots * count(lines),            bytes + reach};
+  const CopyParams p{bytes,
+                     static_cast<char*>(destination),
+                     Indexer<2>(lines),
+                     Divisor64(slots),
+                     line_bytes,
+                     slots * count(lines),
+                     bytes + reach};
   launch_flat(copy_lines_kernel, ceil_div(p.total_slots, kCopiesPerThread), stream, p);
 }
 

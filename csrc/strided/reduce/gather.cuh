@@ -2,6 +2,7 @@
 //   Element, State       the type of x, and a partial result
 //   start(out)           the State of no elements, for the result at that offset
 //   absorb(state, values, valid, position)   takes in consecutive elements; those past `valid` are padding
+//   preview(state, groups, valid, lanes)     lets a row's lanes confer before they absorb; all of a warp calls it
 //   pad(first)           the padding that goes with a real element
 //   merge(a, b)          two partial results as one
 //   finish(state, out)   writes the result
@@ -17,6 +18,14 @@ namespace strided::reduce {
 template <class T>
 using Group = T[kGroup];
 
+template <class T>
+STRIDED_INLINE uint8_t nan_bits(const Group<T>& values) {
+  unsigned bits = 0;
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) bits |= is_nan(widen(values[i])) ? 1U << i : 0;
+  return bits;
+}
+
 template <class Op>
 struct GatherParams {
   Op op;
@@ -28,7 +37,8 @@ struct GatherParams {
   Plan plan;
   Divisor64 by_splits, per_line;
   int lane_bits;
-  int64_t out_step;  // between a thread's adjacent columns
+  int64_t out_step;   // between a thread's adjacent columns
+  bool whole_groups;  // rows: a result is one line of aligned groups
 
   STRIDED_INLINE void deliver(const typename Op::State& state, int64_t split, int64_t output, int64_t offset) const {
     if (plan.splits == 1) return op.finish(state, offset);
@@ -56,7 +66,7 @@ STRIDED_INLINE void merge_down(const Op& op, typename Op::State& state, int acro
 }
 
 template <class Op>
-__global__ void __launch_bounds__(kThreads) gather_rows_kernel(const __grid_constant__ GatherParams<Op> p) {
+__global__ void __launch_bounds__(kThreads, 3) gather_rows_kernel(const __grid_constant__ GatherParams<Op> p) {
   using T = typename Op::Element;
   constexpr int kInFlight = sizeof(T) < 8 ? 8 / sizeof(T) : 1;
   const int lanes = p.plan.lanes, lane = threadIdx.x & (lanes - 1);
@@ -69,35 +79,39 @@ __global__ void __launch_bounds__(kThreads) gather_rows_kernel(const __grid_cons
   const auto skew_of = [](const T* at) { return int(reinterpret_cast<uintptr_t>(at) % kVectorBytes / sizeof(T)); };
 
   auto state = p.op.start(base[OUT]);
-  for (int next = lane; next < groups; next += kInFlight * lanes) {
+  for (int round = 0; round < min(p.plan.stretch, p.plan.groups); round += kInFlight * lanes) {
     Group<T> values[kInFlight];
     int64_t position[kInFlight], dense[kInFlight];
     int valid[kInFlight];
+    const int next = round + lane;
+    if (p.whole_groups) {
 #pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      int64_t group = begin + next + u * lanes;
-      const T* line = p.x + base[X];
-      position[u] = 0;
-      dense[u] = base[DENSE];
-      if (p.line != p.length) {
-        int64_t index = group;
-        group = p.per_line.split(index);
-        const Offsets<2> offsets = p.reduced(index);
-        line += offsets[X];
-        dense[u] += offsets[DENSE];
-        position[u] = index * p.line;
+      for (int u = 0; u < kInFlight; ++u) {
+        position[u] = (begin + next) * kGroup + u * lanes * kGroup;
+        dense[u] = base[DENSE] + position[u];
+        valid[u] = next + u * lanes < groups ? kGroup : 0;
+        if (valid[u] != 0) load_vectors(values[u], p.x + base[X] + position[u]);
       }
-      const int64_t aligned = group * kGroup - skew_of(line);
-      const int64_t start = max(aligned, int64_t{0});
-      valid[u] = next + u * lanes < groups ? min(aligned + kGroup, p.line) - start : 0;
-      position[u] += start;
-      dense[u] += start;
-      if (valid[u] == kGroup) {
-        load_vectors(values[u], line + start);
-      } else if (valid[u] > 0) {
-        load_padded(p.op, values[u], line + start, valid[u]);
+    } else {
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) {
+        int64_t index = begin + next + u * lanes;
+        const int64_t group = p.per_line.split(index);
+        const Offsets<2> offsets = p.reduced(index);
+        const T* line = p.x + base[X] + offsets[X];
+        const int64_t aligned = group * kGroup - skew_of(line);
+        const int64_t start = max(aligned, int64_t{0});
+        valid[u] = next + u * lanes < groups ? min(aligned + kGroup, p.line) - start : 0;
+        position[u] = index * p.line + start;
+        dense[u] = base[DENSE] + offsets[DENSE] + start;
+        if (valid[u] == kGroup) {
+          load_vectors(values[u], line + start);
+        } else if (valid[u] > 0) {
+          load_padded(p.op, values[u], line + start, valid[u]);
+        }
       }
     }
+    p.op.preview(state, values, valid, lanes);
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
       if (valid[u] <= 0) continue;
@@ -139,7 +153,7 @@ __global__ void __launch_bounds__(kThreads) gather_short_rows_kernel(const __gri
 }
 
 template <class Op, int V>
-__global__ void __launch_bounds__(kThreads) gather_columns_kernel(const __grid_constant__ GatherParams<Op> p) {
+__global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __grid_constant__ GatherParams<Op> p) {
   using T = typename Op::Element;
   const int across = kThreads >> p.lane_bits;
   int64_t block = blockIdx.x;
@@ -155,7 +169,8 @@ __global__ void __launch_bounds__(kThreads) gather_columns_kernel(const __grid_c
   const auto take = [&](int64_t position, int valid, auto offsets_of) {
     T values[kGroup][V];
 #pragma unroll
-    for (int i = 0; i < kGroup; ++i) load_vectors(values[i], p.x + base[X] + offsets_of(position + min(i, valid - 1))[X]);
+    for (int i = 0; i < kGroup; ++i)
+      load_vectors(values[i], p.x + base[X] + offsets_of(position + min(i, valid - 1))[X]);
     if constexpr (Op::kMarks && V == kGroup) {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) {
@@ -173,7 +188,9 @@ __global__ void __launch_bounds__(kThreads) gather_columns_kernel(const __grid_c
   for (int64_t group = split * p.plan.stretch + threadIdx.x / across; group < end; group += p.plan.lanes) {
     const int64_t position = group * kGroup;
     if (p.reduced.last == 0 && position + kGroup <= p.length) {
-      take(position, kGroup, [&](int64_t i) { return Offsets<2>{i * p.reduced.stride[0][X], i * p.reduced.stride[0][DENSE]}; });
+      take(position, kGroup, [&](int64_t i) {
+        return Offsets<2>{i * p.reduced.stride[0][X], i * p.reduced.stride[0][DENSE]};
+      });
     } else {
       take(position, min(int64_t{kGroup}, p.length - position), [&](int64_t i) { return p.reduced(i); });
     }
@@ -192,7 +209,7 @@ __global__ void __launch_bounds__(kThreads) merge_partials_kernel(const __grid_c
   const bool live = output < p.outputs;
   const int64_t out = p.kept(live ? output : 0)[OUT];
   auto state = p.op.start(out);
-#pragma unroll 4
+#pragma unroll 8
   for (int64_t split = threadIdx.x / across; split < (live ? p.plan.splits : 0); split += kThreads / across) {
     state = p.op.merge(state, p.partials[split * p.outputs + output]);
   }
@@ -255,7 +272,8 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
                      Divisor64(plan.splits),
                      Divisor64(std::max<int64_t>(1, plan.groups / count(reduced))),
                      log2_of(plan.lanes),
-                     first(kept).stride[OUT]};
+                     first(kept).stride[OUT],
+                     r.reduced.size() == 1 && r.x_has_vectors(kGroup)};
   if (plan.route == Route::rows) {
     launch_flat(gather_rows_kernel<Op>, p.outputs * plan.splits * plan.lanes, stream, p);
   } else if (plan.route == Route::short_rows) {
@@ -263,7 +281,8 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
            plan.rows * p.length * sizeof(T) + kVectorBytes, stream, p);
   } else {
     constexpr int kWidth = Op::kMarks ? kGroup : kPerVector<T>;
-    const auto kernel = plan.width > 1 ? gather_columns_kernel<Op, kWidth> : gather_columns_kernel<Op, Op::kMarks ? kWidth : 1>;
+    const auto kernel = plan.width > 1 ? gather_columns_kernel<Op, kWidth> : gather_columns_kernel < Op,
+               Op::kMarks ? kWidth : 1 > ;
     launch(kernel, ceil_div(p.outputs / plan.width, kThreads / plan.lanes) * plan.splits, kThreads, 0, stream, p);
   }
   if (plan.splits == 1) return;

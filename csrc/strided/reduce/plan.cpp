@@ -5,8 +5,10 @@
 namespace strided::reduce {
 namespace {
 
-// Enough threads to keep memory busy through the last wave.
-int64_t wanted_threads(const Target& target) { return int64_t{2048} * target.processors; }
+// Enough threads to keep memory busy, and no more: a second, partial wave or a longer merge costs more than it gains.
+int64_t wanted_threads(const Target& target, int64_t bytes_in_flight_per_thread) {
+  return std::min<int64_t>(2048, int64_t{64} * 1024 / bytes_in_flight_per_thread) * target.processors;
+}
 
 std::optional<Plan> plan_general(const Reduction& r, const Target& target) {
   Plan plan;
@@ -16,20 +18,25 @@ std::optional<Plan> plan_general(const Reduction& r, const Target& target) {
 }
 
 // Staged rows meet bank conflicts if their length is a multiple of 16 bytes, and the rows route handles those well.
-std::optional<Plan> plan_short_rows(const Reduction& r) {
+std::optional<Plan> plan_short_rows(const Reduction& r, const Target& target) {
   const int64_t bytes = r.length() * size_of(r.dtype);
   const bool odd = bytes % kVectorBytes != 0;
-  if (!r.inner_is_reduced() || r.reduced.size() != 1 || !r.x_is_dense() || bytes > (odd ? 640 : 32)) return std::nullopt;
+  if (!r.inner_is_reduced() || r.reduced.size() != 1 || !r.x_is_dense() || bytes > (odd ? 640 : 32))
+    return std::nullopt;
+  // A few long rows are finished sooner by many lanes each.
+  if (r.length() > 32 && r.outputs() < int64_t{32} * target.processors) return std::nullopt;
   constexpr int64_t kSharedBytes = int64_t{16} * 1024;
   Plan plan;
   plan.route = Route::short_rows;
   plan.lanes = bytes <= 64 ? 256 : bytes <= 192 ? 128 : 64;
-  plan.rows = plan.lanes * std::clamp<int64_t>(kSharedBytes / (bytes * plan.lanes), 1, 8);
+  const int64_t per_thread =
+      std::min(kSharedBytes / (bytes * plan.lanes), r.outputs() / (int64_t{4} * plan.lanes * target.processors));
+  plan.rows = plan.lanes * std::clamp<int64_t>(per_thread, 1, kShortRowsPerThread);
   return plan;
 }
 
-void split(Plan& plan, int64_t teams, int64_t least_groups_per_lane, const Target& target) {
-  const int64_t wanted = std::max<int64_t>(1, wanted_threads(target) / (teams * plan.lanes));
+void split(Plan& plan, int64_t teams, int64_t least_groups_per_lane, int64_t threads) {
+  const int64_t wanted = std::max<int64_t>(1, threads / (teams * plan.lanes));
   plan.stretch = round_up(ceil_div(plan.groups, wanted), plan.lanes * least_groups_per_lane);
   plan.splits = ceil_div(plan.groups, plan.stretch);
 }
@@ -57,7 +64,7 @@ bool Reduction::x_has_vectors(int64_t width) const {
 Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
   if (const auto general = plan_general(r, target)) return *general;
   const int64_t width = size_of(r.dtype);
-  if (auto staged = plan_short_rows(r)) {
+  if (auto staged = plan_short_rows(r, target)) {
     staged->marks = marking;
     return *staged;
   }
@@ -71,7 +78,7 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
     const int64_t in_flight = std::max<int64_t>(1, 8 / width);
     plan.groups = per_line * count(rest(r.reduced));
     plan.lanes = static_cast<int>(std::min<int64_t>(32, next_power_of_two(ceil_div(plan.groups, in_flight))));
-    split(plan, r.outputs(), 2 * in_flight, target);
+    split(plan, r.outputs(), 2 * in_flight, wanted_threads(target, 64));
     return plan;
   }
 
@@ -83,15 +90,16 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
   const int64_t teams = r.outputs() / plan.width;
   // A warp reads whole lines if it can lie along the innermost axis. If that is too short, it also goes down.
   const int64_t across = r.inner_is_reduced() ? 1 : std::min<int64_t>(32, next_power_of_two(inner.size / plan.width));
-  const int64_t wanted = std::max(32 / across, next_power_of_two(ceil_div(wanted_threads(target), teams) / 2));
+  const int64_t threads = wanted_threads(target, kGroup * std::min<int64_t>(plan.width * width, kVectorBytes));
+  const int64_t wanted = std::max(32 / across, next_power_of_two(ceil_div(threads * 3 / 4, teams)));
   plan.lanes = static_cast<int>(std::min({wanted, kThreads / across, next_power_of_two(ceil_div(plan.groups, 2))}));
-  split(plan, teams, 4, target);
+  split(plan, teams, 4, threads);
   return plan;
 }
 
 Plan plan_spread(const Reduction& r, const Target& target) {
   if (const auto general = plan_general(r, target)) return *general;
-  if (const auto staged = plan_short_rows(r)) return *staged;
+  if (const auto staged = plan_short_rows(r, target)) return *staged;
   Plan plan;
   const int64_t vector = kVectorBytes / size_of(r.dtype);
   const int64_t inner = first(r.axes).size;
@@ -105,7 +113,7 @@ Plan plan_spread(const Reduction& r, const Target& target) {
     plan.width = static_cast<int>(inner % vector == 0 ? vector : 1);
     plan.groups = r.length();
     // A long stretch spreads the cost of reading a record, which a thread does once for each of its columns.
-    plan.stretch = r.outputs() / plan.width * r.length() >= 32 * wanted_threads(target) ? 32 : 8;
+    plan.stretch = r.outputs() / plan.width * r.length() >= 32 * wanted_threads(target, 64) ? 32 : 8;
   }
   return plan;
 }

@@ -41,7 +41,8 @@ enum class Route : uint8_t {
 // Elements that a thread takes in at once. A byte of a NaN record covers one such group.
 constexpr int kGroup = 8;
 constexpr int kThreads = 256;
-constexpr int kStateBytes = 24;  // the most that a partial result takes
+constexpr int kShortRowsPerThread = 4;  // at most
+constexpr int kStateBytes = 24;         // the most that a partial result takes
 
 struct Plan {
   Route route = Route::reference;

@@ -33,6 +33,7 @@ class TieFormat {
     position_bits_ = (64 - count_bits_) / 2 < count_bits_ ? (64 - count_bits_) / 2 : count_bits_;
   }
 
+  int bytes() const { return bytes_; }
   STRIDED_SHARED bool is_mask() const { return is_mask_; }
 
   // Past 2^21 elements the positions lose this many low bits.
@@ -91,9 +92,9 @@ struct SumOptions {
 
 // What a record describes.
 enum class Selection : uint8_t {
-  not_nan,     // nansum
-  equal,       // amax and amin: a NaN result equals nothing
-  equal_or_nan // max and min: NaNs tie with one another
+  not_nan,      // nansum
+  equal,        // amax and amin: a NaN result equals nothing
+  equal_or_nan  // max and min: NaNs tie with one another
 };
 
 }  // namespace strided::reduce

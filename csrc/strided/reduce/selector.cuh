@@ -34,13 +34,22 @@ struct Selector {
         selection(kind) {}
 
   // Complex numbers have no order, so they only come from nansum, and integers have no NaN, so they never do.
-  STRIDED_INLINE bool by_bits() const { return kIsComplex<T> || (!std::is_integral_v<T> && selection == Selection::not_nan); }
+  STRIDED_INLINE bool by_bits() const {
+    return kIsComplex<T> || (!std::is_integral_v<T> && selection == Selection::not_nan);
+  }
+
+  // Fetching several entries before decoding any keeps their reads in flight together.
+  STRIDED_INLINE Entry fetch(int64_t out_offset, int64_t grad_offset) const {
+    return {by_bits() ? 0 : format.load(record, out_offset), grad[grad_offset], false};
+  }
 
   STRIDED_INLINE Entry entry(int64_t out_offset, int64_t grad_offset) const {
-    Entry e{0, grad[grad_offset], false};
+    return decode(fetch(out_offset, grad_offset));
+  }
+
+  STRIDED_INLINE Entry decode(Entry e) const {
     if constexpr (!kIsComplex<T>) {
       if (by_bits()) return e;
-      e.word = format.load(record, out_offset);
       const int64_t count = format.is_mask() ? __popcll(e.word) : format.unpack(e.word).count;
       if (count > 1) e.share = narrow<T>(widen(e.share) / static_cast<Wide<T>>(count));
       if constexpr (!std::is_integral_v<T>) {
@@ -56,6 +65,13 @@ struct Selector {
     if (by_bits() || format.is_mask() || e.word == 0) return false;
     const Ties ties = format.unpack(e.word);
     return !format.is_complete(ties) && position <= ties.last && position + n > ties.first;
+  }
+
+  // Whether the record alone shows that none of n elements is selected.
+  STRIDED_INLINE bool excludes(const Entry& e, int64_t position, int n) const {
+    if (by_bits() || format.is_mask() || e.word == 0) return false;
+    const Ties ties = format.unpack(e.word);
+    return position > ties.last || position + n <= ties.first;
   }
 
   STRIDED_INLINE bool ties_with(T value, T result) const {

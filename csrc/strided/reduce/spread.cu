@@ -42,6 +42,12 @@ __global__ void __launch_bounds__(kThreads) spread_rows_kernel(const __grid_cons
   const int64_t origin = (stretch * p.plan.stretch + (threadIdx.x & (p.plan.lanes - 1))) * V - (base[DENSE] & (V - 1));
   const auto start_of = [&](int u) { return max(origin + u * step, int64_t{0}); };
   const auto valid_of = [&](int u) { return static_cast<int>(min(origin + u * step + V, p.line) - start_of(u)); };
+  const bool interior = origin >= 0 && origin + (kVectors - 1) * step + V <= p.line;
+  if (interior && s.excludes(entry, base[POSITION] + origin, kVectors * step)) {
+#pragma unroll
+    for (int u = 0; u < kVectors; ++u) *reinterpret_cast<Vector<T, V>*>(p.dx + base[DENSE] + origin + u * step) = {};
+    return;
+  }
   unsigned hits[kVectors] = {};
   if (s.needs_x(entry, base[POSITION] + origin, kVectors * step)) {
     T values[kVectors][V] = {};
@@ -61,7 +67,8 @@ __global__ void __launch_bounds__(kThreads) spread_rows_kernel(const __grid_cons
   } else {
 #pragma unroll
     for (int u = 0; u < kVectors; ++u) {
-      if (valid_of(u) > 0) hits[u] = s.hits(entry, base[POSITION] + start_of(u), base[DENSE] + start_of(u), valid_of(u));
+      if (valid_of(u) > 0)
+        hits[u] = s.hits(entry, base[POSITION] + start_of(u), base[DENSE] + start_of(u), valid_of(u));
     }
   }
 #pragma unroll
@@ -84,12 +91,15 @@ __global__ void __launch_bounds__(kThreads) spread_short_rows_kernel(const __gri
   const int rows = min(p.plan.rows, p.teams - first_row), length = p.length, elements = rows * length;
   T* span = shared_memory<T>();
 
-  // Only rows longer than a mask can need x, and a thread has one of those at most.
-  bool compares = false;
-  if (!s.by_bits() && !s.format.is_mask()) {
-    const Offsets<5> base = p.outer(first_row + min(int(threadIdx.x), rows - 1));
-    compares = s.needs_x(s.entry(base[OUT], base[GRAD]), 0, length);
+  typename Selector<T>::Entry fetched[kShortRowsPerThread];
+#pragma unroll
+  for (int u = 0; u < kShortRowsPerThread; ++u) {
+    if (u > 0 && u * blockDim.x >= rows) break;
+    const Offsets<5> base = p.outer(first_row + min(int(threadIdx.x + u * blockDim.x), rows - 1));
+    fetched[u] = s.fetch(base[OUT], base[GRAD]);
   }
+  // Only rows longer than a mask can need x, and a thread has one of those at most.
+  const bool compares = s.needs_x(fetched[0], 0, length);
   const bool staged = __syncthreads_or(compares);
   if (staged) {
     span = stage_span(span, s.x + first, elements);
@@ -98,13 +108,14 @@ __global__ void __launch_bounds__(kThreads) spread_short_rows_kernel(const __gri
     __syncthreads();
   }
 
-#pragma unroll 2
-  for (int row = threadIdx.x; row < rows; row += blockDim.x) {
-    const Offsets<5> base = p.outer(first_row + row);
-    const auto entry = s.entry(base[OUT], base[GRAD]);
+#pragma unroll
+  for (int u = 0; u < kShortRowsPerThread; ++u) {
+    const int row = threadIdx.x + u * blockDim.x;
+    if (row >= rows) break;
+    const auto entry = s.decode(fetched[u]);
     T* line = span + row * length;
-    if (compares) {
-      const T result = s.out[base[OUT]];
+    if (u == 0 && compares) {
+      const T result = s.out[p.outer(first_row + row)[OUT]];
 #pragma unroll 8
       for (int i = 0; i < length; ++i) line[i] = s.ties_with(line[i], result) ? entry.share : T{};
       continue;
@@ -112,7 +123,7 @@ __global__ void __launch_bounds__(kThreads) spread_short_rows_kernel(const __gri
     for (int i = 0; i < (staged ? length : 0); ++i) line[i] = T{};
     const int run = s.by_bits() ? kGroup : 32;
     for (int position = 0; position < length; position += run) {
-      unsigned hits = s.hits(entry, position, base[DENSE] + position, min(run, length - position));
+      unsigned hits = s.hits(entry, position, first + row * length + position, min(run, length - position));
       for (; hits != 0; hits &= hits - 1) line[position + __ffs(hits) - 1] = entry.share;
     }
   }
@@ -125,8 +136,11 @@ __global__ void __launch_bounds__(kThreads) spread_short_rows_kernel(const __gri
   for (int i = vectors * V + threadIdx.x; i < elements; i += blockDim.x) p.dx[first + i] = span[i];
 }
 
+// Blocks are small because a warp that has to read x holds up the rest of its block.
+constexpr int kColumnThreads = 64;
+
 template <class T, int V>
-__global__ void __launch_bounds__(kThreads) spread_columns_kernel(const __grid_constant__ Params<T> p) {
+__global__ void __launch_bounds__(kColumnThreads, 12) spread_columns_kernel(const __grid_constant__ Params<T> p) {
   const Selector<T>& s = p.selector;
   int64_t position = global_thread();
   const Offsets<5> base = p.outer(p.divisor.split(position));
@@ -136,9 +150,12 @@ __global__ void __launch_bounds__(kThreads) spread_columns_kernel(const __grid_c
 
   T shares[V];
   unsigned hits[V] = {}, compared = 0;
+  typename Selector<T>::Entry fetched[V];
+#pragma unroll
+  for (int v = 0; v < V; ++v) fetched[v] = s.fetch(base[OUT] + v * p.inner[OUT], base[GRAD] + v * p.inner[GRAD]);
 #pragma unroll
   for (int v = 0; v < V; ++v) {
-    const auto entry = s.entry(base[OUT] + v * p.inner[OUT], base[GRAD] + v * p.inner[GRAD]);
+    const auto entry = s.decode(fetched[v]);
     shares[v] = entry.share;
     if (s.needs_x(entry, position, n)) {
       compared |= 1U << v;
@@ -147,47 +164,61 @@ __global__ void __launch_bounds__(kThreads) spread_columns_kernel(const __grid_c
     }
   }
 
-  T results[V] = {};
-#pragma unroll
-  for (int v = 0; v < V; ++v) {
-    if (compared >> v & 1) results[v] = s.out[base[OUT] + v * p.inner[OUT]];
-  }
-  constexpr int kInFlight = 4;
-  for (int i = 0; i < n; i += kInFlight) {
-    Offsets<2> offsets[kInFlight];
-    unsigned row_hits[kInFlight] = {};  // by column
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) offsets[u] = p.reduced(position + min(i + u, n - 1));
-    if (s.by_bits()) {
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u) row_hits[u] = s.numbers(base[DENSE] + offsets[u][DENSE], V);
-    } else if (compared != 0) {
-      T values[kInFlight][V];
+  constexpr int kInFlight = 8;
+  const auto offsets_of = [&](int row) { return p.reduced(position + min(row, n - 1)); };
+  if (s.by_bits()) {
+    for (int i = 0; i < n; i += kInFlight) {
+      int64_t dense[kInFlight];
+      unsigned numbers[kInFlight];
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
-        const T* from = s.x + base[X] + offsets[u][X];
-        if (p.x_has_vectors) {
-          load_vectors(values[u], from);
-        } else {
-#pragma unroll
-          for (int v = 0; v < V; ++v) values[u][v] = from[v * p.inner[X]];
-        }
+        dense[u] = base[DENSE] + offsets_of(i + u)[DENSE];
+        numbers[u] = ~(static_cast<const uint8_t*>(s.record)[dense[u] >> 3] >> (dense[u] & 7));
       }
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
-#pragma unroll
-        for (int v = 0; v < V; ++v) row_hits[u] |= s.ties_with(values[u][v], results[v]) ? compared & 1U << v : 0;
+        if (i + u < n)
+          store_selected<T, V>(p.dx + dense[u], [&](int v) { return (numbers[u] & 1U << v) != 0 ? shares[v] : T{}; });
       }
     }
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u) {
-      if (i + u >= n) break;
-      store_selected<T, V>(p.dx + base[DENSE] + offsets[u][DENSE],
-                           [&](int v) { return (hits[v] & 1U << u | row_hits[u] & 1U << v) != 0 ? shares[v] : T{}; });
-    }
-#pragma unroll
-    for (unsigned& bits : hits) bits >>= kInFlight;
+    return;
   }
+  if (compared != 0) {
+    T results[V];
+#pragma unroll
+    for (int v = 0; v < V; ++v) results[v] = s.out[base[OUT] + v * p.inner[OUT]];
+    const auto fetch = [&](const Offsets<2>& at) {
+      const T* from = s.x + base[X] + at[X];
+      if (p.x_has_vectors) return *reinterpret_cast<const Vector<T, V>*>(from);
+      Vector<T, V> values;
+#pragma unroll
+      for (int v = 0; v < V; ++v) values.at[v] = from[v * p.inner[X]];
+      return values;
+    };
+    for (int i = 0; i < n; i += kInFlight) {
+      Vector<T, V> rows[kInFlight];
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) rows[u] = fetch(offsets_of(i + u));
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        if ((compared >> v & 1) == 0) continue;
+        unsigned bits = 0;
+#pragma unroll
+        for (int u = 0; u < kInFlight; ++u) bits |= s.ties_with(rows[u].at[v], results[v]) ? 1U << u : 0;
+        hits[v] |= bits << i;
+      }
+    }
+  }
+
+  const auto store_rows = [&](auto offset_of) {
+#pragma unroll 4
+    for (int i = 0; i < n; ++i) {
+      store_selected<T, V>(p.dx + base[DENSE] + offset_of(position + i),
+                           [&](int v) { return (hits[v] & 1U << i) != 0 ? shares[v] : T{}; });
+    }
+  };
+  if (p.reduced.last == 0) return store_rows([&](int64_t row) { return row * p.reduced.stride[0][DENSE]; });
+  store_rows([&](int64_t row) { return p.reduced(row)[DENSE]; });
 }
 
 template <class T>
@@ -239,10 +270,9 @@ void spread_as(const Reduction& r, const Plan& plan, Selection selection, const 
     return launch(spread_short_rows_kernel<T>, ceil_div(p.teams, plan.rows), plan.lanes,
                   plan.rows * p.length * sizeof(T) + kVectorBytes, stream, p);
   }
-  const auto kernel = plan.route == Route::rows ? spread_rows_kernel<T>
-                      : plan.width > 1          ? spread_columns_kernel<T, kPerVector<T>>
-                                                : spread_columns_kernel<T, 1>;
-  launch_flat(kernel, p.teams * stretches * plan.lanes, stream, p);
+  if (plan.route == Route::rows) return launch_flat(spread_rows_kernel<T>, p.teams * stretches * plan.lanes, stream, p);
+  launch(plan.width > 1 ? spread_columns_kernel<T, kPerVector<T>> : spread_columns_kernel<T, 1>,
+         ceil_div(p.teams * stretches, kColumnThreads), kColumnThreads, 0, stream, p);
 }
 
 }  // namespace

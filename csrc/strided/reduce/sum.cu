@@ -4,14 +4,6 @@
 namespace strided::reduce {
 namespace {
 
-template <class T>
-STRIDED_INLINE uint8_t nan_bits(const Group<T>& values) {
-  unsigned bits = 0;
-#pragma unroll
-  for (int i = 0; i < kGroup; ++i) bits |= is_nan(widen(values[i])) ? 1U << i : 0;
-  return bits;
-}
-
 template <class T, bool kWritesRecord>
 struct Sum {
   using Element = T;
@@ -27,6 +19,9 @@ struct Sum {
   STRIDED_INLINE T pad(T) const { return {}; }
   STRIDED_INLINE State merge(State a, State b) const { return a + b; }
   STRIDED_INLINE void mark(const Group<T>& values, int64_t dense) const { record[dense >> 3] = nan_bits(values); }
+
+  template <int N>
+  STRIDED_INLINE void preview(State&, const Group<T> (&)[N], const int (&)[N], int) const {}
 
   STRIDED_INLINE void absorb(State& state, const Group<T>& values, int, int64_t) const {
     State v[kGroup];

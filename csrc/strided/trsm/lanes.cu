@@ -84,11 +84,13 @@ void run_lanes(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
   const int lanes = s.order() <= 16 ? 16 : 32;
   dispatch_solvable(s.dtype, [&](auto zero) {
     using T = decltype(zero);
-    Params<T> p{Lower<T>(s, buffers), Indexer<5>(s.batch), count(s.batch), {}, static_cast<int>(column.size), plan.fused};
+    Params<T> p{Lower<T>(s, buffers),          Indexer<5>(s.batch), count(s.batch), {},
+                static_cast<int>(column.size), plan.fused};
     std::copy(column.stride.begin(), column.stride.end(), p.column);
     const auto kernel = lanes == 16 ? (p.columns == 1 ? lanes_kernel<T, 16, 1> : lanes_kernel<T, 16, 4>)
                                     : (p.columns == 1 ? lanes_kernel<T, 32, 1> : lanes_kernel<T, 32, 4>);
-    launch(kernel, ceil_div(p.systems * lanes, plan.threads), plan.threads, sizeof(T) * plan.threads * (lanes + 1), stream, p);
+    launch(kernel, ceil_div(p.systems * lanes, plan.threads), plan.threads, sizeof(T) * plan.threads * (lanes + 1),
+           stream, p);
   });
 }
 

@@ -1,4 +1,5 @@
 // The matrix's gradient for a few columns, where writing it is the whole cost. A block takes a 64x64 tile.
+#include "strided/device/span.cuh"
 #include "strided/trsm/lower.cuh"
 
 namespace strided::trsm {
@@ -18,7 +19,7 @@ struct Params {
   Indexer<3> batch;  // u, v, out
   int64_t r_stride, q_stride;
   Divisor32 tiles;
-  int n, columns;
+  int n, columns;  // with no columns, the triangle is left as it is
   bool lower, unit;
 };
 
@@ -29,7 +30,8 @@ __global__ void __launch_bounds__(256) outer_kernel(const __grid_constant__ Para
   const int first_q = p.tiles.split(system) * kSide, first_r = p.tiles.split(system) * kSide;
   const Offsets<3> base = p.batch(system);
   const int lane = threadIdx.x % 32, rows = threadIdx.x / 32 * kRows;
-  const bool touches = p.lower ? first_r >= first_q : first_r <= first_q;
+  const auto crosses = [&](int r, int height, int q, int width) { return p.lower ? r + height > q : q + width > r; };
+  const bool touches = crosses(first_r, kSide, first_q, kSide);
 
   T sums[kRows][2] = {};
   for (int start = 0; touches && start < p.columns; start += kDepth) {
@@ -39,33 +41,47 @@ __global__ void __launch_bounds__(256) outer_kernel(const __grid_constant__ Para
     for (int side = 0; side < 2; ++side) {
       const auto& factor = p.factors[side];
       const bool down = depth == 1 || factor.row < factor.column;
+      const int first = side == 0 ? first_r : first_q;
+      const T* from = factor.data + base[side] + first * factor.row + start * factor.column;
 #pragma unroll
       for (int e = threadIdx.x; e < kSide * kDepth; e += 256) {
         const int i = down ? e % kSide : e / kDepth, c = down ? e / kSide : e % kDepth;
-        const int index = (side == 0 ? first_r : first_q) + i;
-        if (index >= p.n || c >= depth) continue;
-        staged[side][c][i] = conj_if(factor.conj, factor.data[base[side] + index * factor.row + (start + c) * factor.column]);
+        if (first + i < p.n && c < depth) copy_async(&staged[side][c][i], from + i * factor.row + c * factor.column);
       }
     }
+    wait_for_copies();
     __syncthreads();
+#pragma unroll 4
     for (int c = 0; c < depth; ++c) {
       T u[kRows];
       load_vectors(u, &staged[0][c][rows]);
 #pragma unroll
-      for (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] -= u[i / 2] * staged[1][c][lane + i % 2 * 32];
+      for (int half = 0; half < 2; ++half) {
+        if (!crosses(first_r + rows, kRows, first_q + 32 * half, 32)) continue;
+        const T v = conj_if(p.factors[1].conj, staged[1][c][lane + 32 * half]);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) sums[i][half] -= conj_if(p.factors[0].conj, u[i]) * v;
+      }
     }
   }
 #pragma unroll
-  for (int i = 0; i < 2 * kRows; ++i) {
-    const int r = first_r + rows + i / 2, q = first_q + lane + i % 2 * 32;
-    const bool inside = r == q ? !p.unit : (r > q) == p.lower;
-    if (r < p.n && q < p.n) p.out[base[2] + r * p.r_stride + q * p.q_stride] = inside ? sums[i / 2][i % 2] : T{};
+  for (int half = 0; half < 2; ++half) {
+    const int q = first_q + lane + 32 * half, r = first_r + rows;
+    if (q >= p.n) break;
+    // The rows of this thread that lie in the triangle are [begin, end).
+    const int begin = p.lower ? q + p.unit - r : 0, end = p.lower ? kRows : q + !p.unit - r;
+    T* to = p.out + base[2] + r * p.r_stride + q * p.q_stride;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i, to += p.r_stride) {
+      const bool inside = i >= begin && i < end;
+      if (r + i < p.n && !(inside && p.columns == 0)) *to = inside ? sums[i][half] : T{};
+    }
   }
 }
 
 }  // namespace
 
-void run_outer(const System& s, const Buffers& buffers, cudaStream_t stream) {
+void run_outer(const System& s, const Buffers& buffers, bool only_zeros, cudaStream_t stream) {
   const Axis<5> column = first(s.columns);
   const bool q_is_j = s.across.stride[DM] < s.rows.stride[DM];
   const int u = q_is_j ? Y : X, v = q_is_j ? X : Y;
@@ -84,7 +100,7 @@ void run_outer(const System& s, const Buffers& buffers, cudaStream_t stream) {
             (q_is_j ? s.across : s.rows).stride[DM],
             Divisor32(tiles),
             static_cast<int>(s.order()),
-            static_cast<int>(column.size),
+            only_zeros ? 0 : static_cast<int>(column.size),
             q_is_j != s.upper,
             s.unit});
   });

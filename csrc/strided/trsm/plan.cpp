@@ -21,12 +21,26 @@ bool plan_threads(Plan& plan, const Target& target) {
   }
   const int64_t columns = count(s.columns);
   const int64_t budget = kStagedBytes / width;
-  const auto footprint = [&](int64_t c, int64_t sides) { return n * (n | 1) + sides * std::max((n | 1) * c, n * (c | 1)); };
+  const auto footprint = [&](int64_t c, int64_t sides) {
+    return n * (n | 1) + sides * std::max((n | 1) * c, n * (c | 1));
+  };
   plan.route = Route::threads;
   plan.threads = 128;
-  plan.fused = s.wants_gradient && plan.core.columns.size() <= 1 && columns <= 128 && footprint(columns, 3) <= budget;
+  const bool fusable = s.wants_gradient && plan.core.columns.size() <= 1;
+  plan.fused = fusable && columns <= 128 && footprint(columns, 3) <= budget;
   const int64_t one = footprint(std::min(columns, budget), plan.fused ? 3 : 2);
-  if (one <= budget) {
+  const auto piece = [&](int64_t sides) {
+    const int64_t most = (budget - n * (n | 1)) / (sides * (n | 1)) - 1;
+    return static_cast<int>(std::min<int64_t>(512, most - most % (most > plan.threads ? plan.threads : 32)));
+  };
+  // A partial gradient per block must be small beside the block's columns.
+  if (fusable && !plan.fused && n <= 16 && piece(3) >= 8 * n) {
+    plan.fused = true;
+    plan.columns = piece(3);
+    const int64_t squares = ceil_div(n, 4) * ceil_div(n, 4);
+    plan.slices = static_cast<int>(
+        next_power_of_two(std::min({int64_t{32}, plan.threads / squares, plan.columns / (n | 1)}) + 1) / 2);
+  } else if (one <= budget) {
     const int64_t spread = ceil_div(count(s.batch), int64_t{2} * target.processors);
     const int64_t round = std::max<int64_t>(1, plan.threads / columns);
     int64_t items = std::min({budget / one, spread, 2 * round});
@@ -34,8 +48,7 @@ bool plan_threads(Plan& plan, const Target& target) {
     plan.items = static_cast<int>(items);
     plan.columns = static_cast<int>(columns);
   } else {
-    const int64_t most = (budget - n * (n | 1)) / (2 * (n | 1)) - 1;
-    plan.columns = static_cast<int>(std::min<int64_t>(512, most - most % (most > plan.threads ? plan.threads : 32)));
+    plan.columns = piece(2);
   }
   plan.core = s;
   return true;
@@ -59,21 +72,24 @@ void plan_panels(Plan& plan, const Target& target) {
   const auto blocks = [&](int64_t columns) { return count(s.batch) * ceil_div(total, columns); };
   // A wide tile reads the matrix fewer times; a narrow one makes more blocks and fits more of them at once.
   int64_t columns = total == 1 ? 1 : std::clamp<int64_t>(next_power_of_two(total), 4, 128);
-  while (columns > 16 && (bytes(columns) > int64_t{56} * 1024 || 4 * blocks(columns) < int64_t{3} * target.processors)) columns /= 2;
+  while (columns > 16 && (bytes(columns) > int64_t{56} * 1024 || 4 * blocks(columns) < int64_t{3} * target.processors))
+    columns /= 2;
 
-  // Only data-centre GPUs give a block more than 64 KiB everywhere. Past order 256, with more columns than one
-  // block per multiprocessor takes, a matrix product does the bulk of the work faster.
-  const bool roomy = target.capability == 90 || target.capability == 100;
-  const int64_t limit = int64_t{1024} * (roomy ? 200 : target.capability >= 80 ? 92 : 60);
+  // Past order 256, with enough columns to occupy the GPU, a matrix product does the bulk of the work faster.
+  const int64_t limit = target.shared_bytes - 4096;
   const bool crowded = n > 256 && columns >= 16 && blocks(columns) >= target.processors / 2;
-  if (bytes(columns) > limit || crowded) {
+  // One block reads a large matrix slowly, and the product between two halves uses the whole GPU.
+  const bool lonely = n * width > 2048 && 4 * blocks(columns) < target.processors;
+  if (bytes(columns) > limit || crowded || lonely) {
     plan.route = Route::blocked;
-    plan.split = round_up(s.order() / 2, s.order() > 256 ? 128 : kPanel);
+    plan.split = round_up(s.order() / 2, s.order() > 256 ? 64 : kPanel);
     return;
   }
   plan.route = Route::panels;
   plan.columns = static_cast<int>(columns);
   plan.threads = static_cast<int>(std::clamp<int64_t>(next_power_of_two(std::max(n, n * columns / 32)), 64, 256));
+  // With a multiprocessor to itself, a block hides its own waits only by being large.
+  if (n >= 256 && blocks(columns) <= target.processors) plan.threads = 512;
   plan.threads = std::max(plan.threads, plan.columns);
 }
 
@@ -87,21 +103,29 @@ Plan plan(System system, const Target& target) {
   if (target.routes == Routes::reference) return plan;
   if (!target.cuda) {
     // Below this, calling LAPACK costs more than the substitution.
-    if (s.order() * s.order() * count(s.columns) > 1024) plan.route = Route::lapack;
+    if (s.order() * s.order() * count(s.columns) > 1024) plan.route = Route::vendor;
     return plan;
   }
   if (s.batch.size() > kMaxRank || s.columns.size() > kMaxRank) return plan;
+  // cuBLAS spreads one large matrix times a vector over the whole GPU in a single kernel.
+  if (s.batch.empty() && s.columns.empty() && s.order() * size_of(s.dtype) > 4096) {
+    plan.route = Route::vendor;
+    return plan;
+  }
   if (!plan_lanes(plan) && !plan_threads(plan, target)) plan_panels(plan, target);
   return plan;
 }
 
-bool has_outer_kernel(const System& core, const Target& target) {
-  return target.cuda && target.routes != Routes::reference && core.columns.size() <= 1 && count(core.columns) <= 32 &&
-         core.batch.size() <= kMaxRank;
+Gradient plan_gradient(const System& core, const Target& target) {
+  if (!target.cuda || target.routes == Routes::reference || core.batch.size() > kMaxRank)
+    return Gradient::plain_product;
+  // The kernel's tiles would be mostly empty.
+  if (core.order() < 16 && count(core.batch) > target.processors) return Gradient::plain_product;
+  return core.columns.size() <= 1 && count(core.columns) <= 32 ? Gradient::outer : Gradient::product;
 }
 
 Summary summarize(const Plan& plan) {
-  constexpr const char* kRouteNames[] = {"threads", "lanes", "panels", "blocked", "reference", "lapack"};
+  constexpr const char* kRouteNames[] = {"threads", "lanes", "panels", "blocked", "reference", "vendor"};
   const System& s = plan.core;
   return {kRouteNames[static_cast<int>(plan.route)],
           "batch=" + describe(s.batch) + " order=" + std::to_string(s.order()) + " columns=" + describe(s.columns)};

@@ -47,7 +47,7 @@ enum class Route : uint8_t {
   panels,     // a block per tile of columns, streaming the matrix through shared memory
   blocked,    // two halves and a matrix product between them
   reference,  // plain substitution, a thread per column
-  lapack,     // the CPU's, through ATen
+  vendor,     // LAPACK's or cuBLAS's trsm, through ATen
 };
 
 constexpr int kPanel = 16;
@@ -59,13 +59,24 @@ struct Plan {
   int threads = 0;     // per block
   int items = 1;       // threads: systems per block
   int columns = 1;     // threads and panels: per block
+  int slices = 0;      // threads: if not 0, each block leaves a partial DM, summed over this many sets of its columns
   int64_t split = 0;   // blocked: the order of the leading half
 };
 
+// If the plan has slices, DM is this many dense copies of itself, to be summed.
+inline int64_t partial_gradients(const Plan& plan) {
+  return plan.slices == 0 ? 0 : ceil_div(count(plan.core.columns), plan.columns);
+}
+
 Plan plan(System system, const Target& target);
 
-// Whether our kernel forms the gradient of a system that is not fused. If not, it is a matrix product.
-bool has_outer_kernel(const System& core, const Target& target);
+// Who forms DM where the solve's kernel does not.
+enum class Gradient : uint8_t {
+  outer,         // our kernel
+  product,       // a matrix product, and our kernel zeroes the other triangle
+  plain_product  // a matrix product, and ATen zeroes it
+};
+Gradient plan_gradient(const System& core, const Target& target);
 
 // Elements of shared memory per row of a system, in the panels route.
 constexpr int64_t panel_pitch(int64_t columns) { return columns < 4 ? columns : columns + 4; }

@@ -12,30 +12,31 @@ template <class T>
 struct Params {
   Buffers buffers;
   Staged m, b, x, y, dm;
-  int64_t systems, total_columns, b_column, x_column;
-  int n, items, b_start, x_start, y_start;
+  int64_t systems, total_columns, b_column, x_column, y_column, dm_elements;
+  int n, items, slices, b_start, x_start, y_start;
   Divisor32 pieces, columns, squares;
   bool upper, unit, conj, fused;
 };
 
-template <class T, int kOrder>
+template <class T, int kOrder, bool kSliced>
 __global__ void __launch_bounds__(kThreads) threads_kernel(const __grid_constant__ Params<T> p) {
   T* m = shared_memory<T>();
   T *b = m + p.b_start, *x = m + p.x_start, *y = m + p.y_start;
   int group = blockIdx.x;
-  const int64_t first_column = int64_t{p.pieces.split(group)} * p.columns.value;
+  const int64_t piece = p.pieces.split(group), first_column = piece * p.columns.value;
   const int64_t first_item = int64_t{group} * p.items;
   const int items = min(int64_t{p.items}, p.systems - first_item), n = p.n;
   const Portion square{first_item, items, n, n};
   const Portion sides{first_item, items, n, int(min(int64_t{p.columns.value}, p.total_columns - first_column))};
   stage_in(m, static_cast<const T*>(p.buffers.m), p.m, square);
   stage_in(b, static_cast<const T*>(p.buffers.b) + first_column * p.b_column, p.b, sides);
-  if (p.fused) stage_in(y, static_cast<const T*>(p.buffers.y), p.y, sides);
+  if (p.fused) stage_in(y, static_cast<const T*>(p.buffers.y) + first_column * p.y_column, p.y, sides);
   wait_for_copies();
   __syncthreads();
 
   // An upper system is solved as a lower one with both indices running backwards.
   const int corner = p.upper ? n - 1 : 0, sign = p.upper ? -1 : 1;
+#pragma unroll 1
   for (int job = threadIdx.x; job < items * sides.columns; job += kThreads) {
     int item = job;
     const int column = p.columns.split(item);
@@ -58,14 +59,32 @@ __global__ void __launch_bounds__(kThreads) threads_kernel(const __grid_constant
   if (p.buffers.x != nullptr) stage_out(static_cast<T*>(p.buffers.x) + first_column * p.x_column, x, p.x, sides);
   if (!p.fused) return;
 
-  // The gradients take the matrices' place.
-  multiply_squares<4>(y, p.y, x, p.x.transposed(), square, sides.columns, p.squares, p.squares,
-                      [&](int item, int i, int j, T sum) {
-                        const bool inside = i == j ? !p.unit : (i < j) == p.upper;
-                        m[p.dm.at(item, i, j)] = inside ? -sum : T{};
-                      });
+  // The gradients take the matrices' place. If the block has only one, it gives every thread work by taking
+  // interleaved sets of columns as if they were items, whose sums wait in b's place.
+  const auto put = [&](int item, int i, int j, T sum) {
+    const bool inside = i == j ? !p.unit : (i < j) == p.upper;
+    m[p.dm.at(item, i, j)] = inside ? -sum : T{};
+  };
+  if constexpr (!kSliced) {
+    multiply_squares<4>(y, p.y, x, p.x.transposed(), square, sides.columns, p.squares, p.squares, put);
+  } else {
+    const int terms = (sides.columns + p.slices - 1) / p.slices, area = n * n | 1;
+    for (int column = sides.columns + threadIdx.x; column < terms * p.slices; column += kThreads) {
+      for (int i = 0; i < n; ++i) x[p.x.at(0, i, column)] = y[p.y.at(0, i, column)] = T{};
+    }
+    __syncthreads();
+    const auto sliced = [&](const Steps& s) { return Steps{s.column_step, s.row_step, s.column_step * p.slices}; };
+    multiply_squares<4>(y, sliced(p.y), x, sliced(p.x).transposed(), {0, p.slices, n, n}, terms, p.squares, p.squares,
+                        [&](int slice, int i, int j, T sum) { b[slice * area + i * n + j] = sum; });
+    __syncthreads();
+    for (int element = threadIdx.x; element < n * n; element += kThreads) {
+      T sum{};
+      for (int slice = 0; slice < p.slices; ++slice) sum += b[slice * area + element];
+      put(0, element / n, element % n, sum);
+    }
+  }
   __syncthreads();
-  stage_out(static_cast<T*>(p.buffers.dm), m, p.dm, square);
+  stage_out(static_cast<T*>(p.buffers.dm) + piece * p.dm_elements, m, p.dm, square);
 }
 
 }  // namespace
@@ -79,17 +98,40 @@ void run_threads(const Plan& plan, const Buffers& buffers, cudaStream_t stream) 
   const int64_t pieces = ceil_div(all.size, plan.columns);
   dispatch_solvable(s.dtype, [&](auto zero) {
     using T = decltype(zero);
-    Params<T> p{buffers, staged(M, s.across), staged(B, piece), staged(X, piece), staged(Y, piece, is_complex(s.dtype)),
-                staged(DM, s.across), count(s.batch), all.size, all.stride[B], all.stride[X], static_cast<int>(s.order()),
-                plan.items, 0, 0, 0, Divisor32(pieces), Divisor32(plan.columns), Divisor32(ceil_div(s.order(), 4)),
-                s.upper, s.unit, s.conj, plan.fused};
+    Params<T> p{buffers,
+                staged(M, s.across),
+                staged(B, piece),
+                staged(X, piece),
+                staged(Y, piece, is_complex(s.dtype)),
+                staged(DM, s.across),
+                count(s.batch),
+                all.size,
+                all.stride[B],
+                all.stride[X],
+                all.stride[Y],
+                count(s.batch) * s.order() * s.order(),
+                static_cast<int>(s.order()),
+                plan.items,
+                plan.slices,
+                0,
+                0,
+                0,
+                Divisor32(pieces),
+                Divisor32(plan.columns),
+                Divisor32(ceil_div(s.order(), 4)),
+                s.upper,
+                s.unit,
+                s.conj,
+                plan.fused};
     p.b_start = p.m.room(plan.items);
     p.x_start = p.b_start + p.b.room(plan.items);
     p.y_start = p.x_start + p.x.room(plan.items);
     const int elements = p.y_start + (plan.fused ? p.y.room(plan.items) : 0);
-    const auto kernel = p.n <= 4    ? threads_kernel<T, 4>
-                        : p.n <= 16 ? threads_kernel<T, 16>
-                                    : threads_kernel<T, sizeof(T) == 4 ? 32 : 16>;
+    const auto kernel = plan.slices != 0 ? threads_kernel<T, 16, true>
+                        : p.n <= 4       ? threads_kernel<T, 4, false>
+                        : p.n <= 16      ? threads_kernel<T, 16, false>
+                                         : threads_kernel < T,
+               sizeof(T) == 4 ? 32 : 16, false > ;
     launch(kernel, ceil_div(p.systems, plan.items) * pieces, kThreads, sizeof(T) * elements, stream, p);
   });
 }

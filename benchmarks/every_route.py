@@ -1,0 +1,73 @@
+"""Launches every CUDA kernel on awkward shapes and layouts, quickly enough to run under compute-sanitizer."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+import torchops
+from torchops._measure import training_step
+from torchops.bench import workloads as w
+from torchops.bench.sweep import LAYOUTS
+
+PRODUCTS = [
+    ((301, 3, 3), (301, 3, 3)),
+    ((2, 2501, 3), (2, 3, 4)),
+    ((9, 1, 264), (9, 264, 1)),
+    ((2, 3, 49, 36), (2, 3, 36, 70)),
+    ((9, 3, 40, 130), (3, 130, 136)),
+    ((1027, 515), (515, 1029)),
+]
+REDUCTIONS = [
+    ((1100, 4), 1),
+    ((4501, 49), 1),
+    ((4500, 180), 1),
+    ((9, 64), 1),
+    ((3, 20011), 1),
+    ((4100, 8), 0),
+    ((70, 37), 0),
+    ((5, 3, 63), (0, 2)),
+]
+SOLVES = [
+    ((701, 3, 3), (701, 3, 1)),
+    ((19, 16, 16), (19, 16, 16)),
+    ((2, 27, 27), (2, 27, 700)),
+    ((2, 7, 7), (2, 7, 701)),
+    ((9, 13, 13), (9, 13, 3)),
+    ((9, 32, 32), (9, 32, 1)),
+    ((2, 131, 131), (2, 131, 1)),
+    ((70, 70), (7, 70, 21)),
+    ((300, 300), (300, 1100)),
+]
+launched: set[tuple[str, str]] = set()
+
+
+def run(workload: w.Workload, layout: str) -> None:
+    inputs = [LAYOUTS[layout](t) for t in workload.inputs("cuda")]
+    if workload.family == "reduce" and layout != "misaligned":
+        inputs[0].round_()  # many ties
+    forward = partial(workload.call, torchops)
+    training_step(forward, inputs, torch.randn_like(forward(*inputs)))()
+    launched.update((workload.family, step.route) for step in torchops.explain(forward, *inputs, quiet=True).steps)
+
+
+for routes, layouts in (
+    ("auto", ("plain", "transposed", "misaligned", "stepped")),
+    ("kernels", ("plain", "heads")),
+    ("vendor", ("heads",)),
+    ("reference", ("plain",)),
+):
+    with torchops.routes(routes):
+        for layout in layouts:
+            for a, b in PRODUCTS[: -1 if routes == "reference" else None]:
+                for dtype in (w.BF16, w.F32):
+                    run(w.product("", a, b, dtype), layout)
+            if routes in ("auto", "reference"):
+                for shape, dim in REDUCTIONS:
+                    for op, dtype in (("amax", w.BF16), ("nansum", w.F32)):
+                        run(w.reduction("", op, shape, dim, dtype), layout)
+                for a, b in SOLVES[: -1 if routes == "reference" else None]:
+                    run(w.solve("", a, b, w.F64 if layout == "stepped" else w.F32), layout)
+torch.cuda.synchronize()
+print("launched:", ", ".join(sorted(f"{family}/{route}" for family, route in launched)))

@@ -1,0 +1,134 @@
+// Tiles of 16-bit elements: moving them between global and shared memory, and feeding them to the tensor cores.
+#pragma once
+
+#include "strided/device/span.cuh"
+
+namespace strided::gemm::mma {
+
+using Bits = uint16_t;
+
+// Shared lines are one vector longer than their data, so that ldmatrix meets no bank conflict.
+constexpr int pitch_of(int length) { return length + 8; }
+
+// How a tile lies in global memory. Its lines run along the axis that is nearer to contiguous.
+struct Lines {
+  int64_t line_stride, element_stride;
+  int width;  // elements in the widest access that every line is aligned to: 8, 4, 2 or 1
+};
+
+// Each thread keeps its place along the lines and steps across them.
+template <int kLines, int kLength, int kThreads, int kWidth>
+struct Share {
+  static constexpr int kStep = kThreads * kWidth / kLength, kTurns = kLines / kStep;
+  const int line = threadIdx.x / (kLength / kWidth), element = threadIdx.x % (kLength / kWidth) * kWidth;
+
+  STRIDED_INLINE int slot(int turn) const { return (line + turn * kStep) * pitch_of(kLength) + element; }
+  STRIDED_INLINE int64_t start(const Lines& g) const { return line * g.line_stride + element * g.element_stride; }
+  // Whether this thread has a line on that turn, with `room` from the function below.
+  static STRIDED_INLINE bool has(int turn, int room) { return turn * kStep < room; }
+  STRIDED_INLINE int room(int lines, int length) const { return element < length ? lines - line : 0; }
+};
+
+template <class F>
+STRIDED_INLINE void with_width(int width, F f) {
+  if (width == 8) return f(std::integral_constant<int, 8>{});
+  if (width == 1) return f(std::integral_constant<int, 1>{});
+  if (width == 4) return f(std::integral_constant<int, 4>{});
+  f(std::integral_constant<int, 2>{});
+}
+
+// Starts loading `lines` lines of `length` elements, and fills the rest of the tile with zeros.
+template <int kLines, int kLength, int kThreads>
+STRIDED_INLINE void load_tile(Bits* tile, const Bits* global, const Lines& g, int lines, int length) {
+  with_width(g.width, [&](auto width) {
+    using Mine = Share<kLines, kLength, kThreads, width()>;
+    const Mine mine;
+    const int room = mine.room(lines, length);
+    const Bits* from = global + mine.start(g);
+    const int64_t step = Mine::kStep * g.line_stride;
+    if constexpr (width() == 1) {
+      // The asynchronous copy takes no less than 4 bytes.
+      constexpr int kInFlight = 16;
+#pragma unroll
+      for (int first = 0; first < Mine::kTurns; first += kInFlight) {
+        Bits values[kInFlight];
+#pragma unroll
+        for (int u = 0; u < kInFlight; ++u, from += step) values[u] = Mine::has(first + u, room) ? __ldg(from) : 0;
+#pragma unroll
+        for (int u = 0; u < kInFlight; ++u) tile[mine.slot(first + u)] = values[u];
+      }
+    } else {
+      const int bytes = 2 * min(int{width()}, length - mine.element);
+#pragma unroll
+      for (int turn = 0; turn < Mine::kTurns; ++turn, from += step) {
+        const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(tile + mine.slot(turn)));
+        const int size = Mine::has(turn, room) ? bytes : 0;
+        const Bits* source = size != 0 ? from : global;
+        if constexpr (width() == 8) {
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(source), "r"(size) : "memory");
+        } else {
+          asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(source), "n"(2 * width()),
+                       "r"(size)
+                       : "memory");
+        }
+      }
+    }
+  });
+}
+
+// `length` is a multiple of the width.
+template <int kLines, int kLength, int kThreads>
+STRIDED_INLINE void store_tile(Bits* global, const Bits* tile, const Lines& g, int lines, int length) {
+  with_width(g.width, [&](auto width) {
+    using Mine = Share<kLines, kLength, kThreads, width()>;
+    using Piece = Vector<Bits, width()>;
+    const Mine mine;
+    const int room = mine.room(lines, length);
+    Bits* to = global + mine.start(g);
+    const int64_t step = Mine::kStep * g.line_stride;
+#pragma unroll
+    for (int turn = 0; turn < Mine::kTurns; ++turn, to += step) {
+      if (Mine::has(turn, room))
+        *reinterpret_cast<Piece*>(to) = *reinterpret_cast<const Piece*>(tile + mine.slot(turn));
+    }
+  });
+}
+
+// Loads the 16x16 block at (outer, k) as four 8x8 fragments. Bit 0 of a fragment's number selects the second half
+// of k if kKFirst and of the outer axis if not, and bit 1 that of the other axis.
+template <bool kAlongK, bool kKFirst, int kPitch>
+STRIDED_INLINE void load_fragments(uint32_t (&f)[4], const Bits* tile, int outer, int k) {
+  const int lane = threadIdx.x % 32;
+  outer += (kKFirst ? lane / 16 : lane / 8 % 2) * 8;
+  k += (kKFirst ? lane / 8 % 2 : lane / 16) * 8;
+  const Bits* line = kAlongK ? tile + (outer + lane % 8) * kPitch + k : tile + (k + lane % 8) * kPitch + outer;
+  const auto from = static_cast<uint32_t>(__cvta_generic_to_shared(line));
+  if constexpr (kAlongK) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+                 : "r"(from));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+                 : "r"(from));
+  }
+}
+
+// A 16x8 block of sums gains a 16x16 block of A times a 16x8 block of B.
+template <class T>
+STRIDED_INLINE void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define STRIDED_MMA(type)                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "  \
+      "{%0, %1, %2, %3};"                                    \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, __half>) {
+    STRIDED_MMA("f16");
+  } else {
+    STRIDED_MMA("bf16");
+  }
+#undef STRIDED_MMA
+}
+
+}  // namespace strided::gemm::mma

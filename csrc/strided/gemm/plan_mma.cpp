@@ -1,0 +1,115 @@
+// Plans for the mma route, with an estimate of their time to set against that of BLAS.
+#include "strided/gemm/cost.h"
+
+namespace strided::gemm {
+namespace {
+
+bool is_nearer(const Axis<3>& a, const Axis<3>& b, int operand) {
+  const auto distance = [&](const Axis<3>& axis) {
+    return axis.size == 1 || axis.stride[operand] == 0 ? INT64_MAX : axis.stride[operand];
+  };
+  return distance(a) <= distance(b);
+}
+
+// Multiprocessor cycles, measured on an H100, then set against the time that the bytes need.
+double estimate(const Plan& plan, const Target& target) {
+  const Product& p = plan.core;
+  const MmaLayout layout(p);
+  const int64_t m = count(p.m);
+  const int64_t n = count(p.n);
+  const bool large = plan.tile == 128;
+  const auto moving = [&](int operand) {
+    return (large ? 2.0 : 1.0) * (layout.width[operand] == 1 ? 330 : 120.0 / layout.width[operand]);
+  };
+  // A slice takes a least time, or that of its bytes at the L2 cache's 24 a cycle.
+  const auto mean = [](int64_t extent, int64_t side) {
+    return static_cast<double>(extent) / static_cast<double>(ceil_div(extent, side));
+  };
+  const double fetched = 2 * (mean(m, plan.tile) + mean(n, plan.tile)) * mean(first(p.k).size, kMmaDepth);
+  const double slice = std::max(large ? 1600.0 : 250.0, fetched / 24) + moving(A) + moving(B);
+  const bool direct = plan.partials != 0 || p.addend != Addend::none;
+  const double block =
+      200 + (large ? 4 : 1) * (direct ? 500 : 50) + (direct ? 0 : moving(C)) + slice * static_cast<double>(plan.terms);
+  const auto blocks = static_cast<double>(count(p.batch) * ceil_div(m, plan.tile) * ceil_div(n, plan.tile) *
+                                          std::max<int64_t>(plan.partials, 1));
+  // A multiprocessor needs this many blocks to hide their waits.
+  const double resident = large ? 2 : 4;
+  const double compute = block * std::max(resident, blocks / target.processors) / 1750;
+
+  const std::array<int64_t, 3> elements{m * count(p.k), n * count(p.k), m * n};
+  const Axis<3> lines[] = {first(layout.along_k[A] ? p.k : p.m), first(layout.along_k[B] ? p.k : p.n), first(p.n)};
+  double bytes = 0;
+  for (int operand : {A, B, C}) {
+    // A strided or very short line wastes the rest of each 32-byte sector.
+    const int64_t waste = std::clamp<int64_t>(lines[operand].size > 1 ? lines[operand].stride[operand] : 16, 1, 16);
+    bytes += matrices_read(p.batch, operand) * static_cast<double>(2 * elements[operand] * waste);
+  }
+  const double memory = stream_cost(bytes, target);
+  const double extra = plan.partials != 0 ? stream_cost(8.0 * static_cast<double>(plan.partials * p.outputs()), target)
+                       : p.addend != Addend::none ? stream_cost(4.0 * static_cast<double>(p.outputs()), target)
+                                                  : 0;
+  return std::max(compute, memory) + 0.2 * std::min(compute, memory) + extra;
+}
+
+void split_sum(Plan& plan, const Target& target) {
+  const Product& p = plan.core;
+  const int64_t slices = ceil_div(first(p.k).size, kMmaDepth) * count(rest(p.k));
+  const int64_t tiles = count(p.batch) * ceil_div(count(p.m), plan.tile) * ceil_div(count(p.n), plan.tile);
+  const int64_t resident = int64_t{target.processors} * (plan.tile == 128 ? 2 : 6);
+  const int64_t parts =
+      std::max<int64_t>(1, std::min({resident / tiles, slices / 8, kPartialBytes / (4 * p.outputs())}));
+  plan.terms = ceil_div(slices, parts);
+  if (plan.terms < slices) use_partials(plan, ceil_div(slices, plan.terms));
+}
+
+}  // namespace
+
+MmaLayout::MmaLayout(const Product& p) {
+  const Axis<3> m = first(p.m);
+  const Axis<3> n = first(p.n);
+  const Axis<3> k = first(p.k);
+  along_k = {is_nearer(k, m, A), is_nearer(k, n, B)};
+  const Axis<3> along[] = {along_k[A] ? k : m, along_k[B] ? k : n, n};
+  const Axis<3> across[] = {along_k[A] ? m : k, along_k[B] ? n : k, m};
+  for (int operand : {A, B, C}) {
+    // A load fills the end of a vector with zeros, but a store has to end on one.
+    int64_t strides = across[operand].stride[operand] | (operand == C ? n.size : 0);
+    for (const auto& axis : join(p.batch, rest(p.k))) strides |= axis.stride[operand];
+    width[operand] =
+        along[operand].stride[operand] == 1 ? std::min(p.alignment[operand], alignment_of(2 * strides)) / 2 : 1;
+  }
+}
+
+std::optional<Plan> plan_mma(const Product& product, const Target& target) {
+  if (!target.cuda || target.capability < 80 || !is_half(product.dtype)) return std::nullopt;
+  std::optional<Plan> best;
+  const auto consider = [&](Plan plan) {
+    Product& p = plan.core;
+    if (p.batch.size() + 2 > kMaxRank || p.k.size() > kMaxRank ||
+        std::max({count(p.m), count(p.n), count(p.k)}) > INT32_MAX / 2)
+      return;
+    plan.transposed = !is_nearer(first(p.n), first(p.m), C);
+    if (plan.transposed) p.transpose();
+    split_sum(plan, target);
+    plan.microseconds = estimate(plan, target);
+    if (!best || plan.microseconds < best->microseconds) best = std::move(plan);
+  };
+  for (size_t m = 0; m < choices(product.m); ++m) {
+    for (size_t n = 0; n < choices(product.n); ++n) {
+      for (size_t k = 0; k < choices(product.k); ++k) {
+        Plan plan;
+        plan.route = Route::mma;
+        Product& p = plan.core = product;
+        p.batch = collapse(join(join(p.batch, keep_only(p.m, m)), keep_only(p.n, n)), C);
+        if (!p.k.empty()) std::swap(p.k[0], p.k[k]);
+        for (const int tile : {64, 128}) {
+          plan.tile = tile;
+          if (tile == 64 || target.shared_bytes >= 112 * 1024) consider(plan);
+        }
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace strided::gemm
