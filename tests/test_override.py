@@ -91,6 +91,13 @@ def test_what_stays_with_stock(device):
             plain @ plain[:3]
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "refine_names"), reason="this torch has no named tensors")
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_named_tensors_stay_with_stock():
+    with torchops.override():
+        assert (make((3, 3)).refine_names("a", "b") @ make((2, 3, 2))).names == (None, "a", None)
+
+
 def test_it_nests_and_is_undone_exactly_after_an_exception():
     before = [torch._C._dispatch_dump(f"aten::{name}") for name in ("matmul", "amax")]
     operands = [make(shape) for shape in BROADCAST]

@@ -19,6 +19,13 @@ def test_a_zero_scalar_hides_its_operand(routed_device, dtype):
     assert torch.equal(torchops.addmm(bias, x * NAN, y, beta=2, alpha=0), 2 * bias)
 
 
+def test_an_unused_gradient_adds_nothing_to_a_second_derivative(device):
+    x, y, grad = (make(shape, device=device).requires_grad_() for shape in ((3, 4), (4, 5), (3, 5)))
+    infinite = y * float("inf")
+    _, dy = torch.autograd.grad(torchops.matmul(x, infinite), [x, infinite], grad, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(dy.sum(), grad)[0], x @ torch.ones_like(y))
+
+
 def test_an_empty_sum(device):
     x, y = make((3, 2, 0), device=device), make((3, 0, 3), device=device)
     out, dx, dy = with_gradients(torchops.matmul, [x, y], make((3, 2, 3), device=device))

@@ -114,7 +114,8 @@ def test_random_problems(either_route, batch, n, columns, dtype, variant, layout
 def test_large_orders(device, problem, dtype, variant):
     if device == "cpu" and (problem[2] > 2000) != (dtype == torch.float32):
         problem = (*problem[:2], 90, problem[3])
-    check(*problem, dtype, device, VARIANTS[variant])
+    for layout in ("contiguous", "adjoint", "conjugate") if dtype.is_complex else ("contiguous",):
+        check(*problem, dtype, device, VARIANTS[variant], [layout] * 3)
 
 
 @pytest.mark.parametrize("layout", DENSE)

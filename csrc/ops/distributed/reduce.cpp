@@ -153,7 +153,7 @@ Tensor extremum_gradient(const Tensor& x, const Tensor& g, Rule rule, const Grou
 }
 
 // One collective, a product, of three things: the nonzero values, a 2 for each zero, and the root's gradient. It
-// is in fp64, so that the whole product stays in range wherever the product of the others does.
+// is in fp64, so that for narrower types the whole product stays in range where that of the others does.
 Tensor product_gradient(const Tensor& x, const Tensor& g, const Group& group) {
   const Tensor is_zero = x.eq(0);
   const Tensor own = fresh(x, at::kDouble).masked_fill_(is_zero, 1);

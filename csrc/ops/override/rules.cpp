@@ -113,6 +113,16 @@ Verdict decide_solve(Arguments a) {
   return valid ? Verdict{true, "solves are always taken"} : kInvalid;
 }
 
+// Newer versions of torch have no named tensors.
+template <class T>
+auto has_names(const T& t, int /*preferred*/) -> decltype(t.has_names()) {
+  return t.has_names();
+}
+template <class T>
+bool has_names(const T& /*t*/, int64_t /*fallback*/) {
+  return false;
+}
+
 void unchanged(Stack& /*stack*/) {}
 void add_flags(Stack& stack) { torch::jit::push(stack, false, false); }
 void add_axes(Stack& stack) { stack.insert(stack.begin() + 1, {c10::List<int64_t>(), false}); }
@@ -157,6 +167,7 @@ Verdict judge(const Rule& rule, Arguments arguments) {
     if (at::isTensorSubclassLike(t) || t.is_nested() || t.layout() != at::kStrided || t._is_zerotensor()) {
       return {false, "a tensor is traced, sparse, nested or a subclass"};
     }
+    if (has_names(t, 0)) return {false, "a tensor has named axes"};
     if (is_transformed(t)) return {false, "torch.func or forward AD is active"};
     if (!is_blas_type(t.scalar_type())) return {false, "the dtype is not supported"};
     if (t.device() != device) return kInvalid;

@@ -104,6 +104,8 @@ struct BothGradientsFunction : torch::autograd::Function<BothGradientsFunction> 
   static variable_list forward(AutogradContext* ctx, const Tensor& g, const OptionalTensor& x, const OptionalTensor& y,
                                const Saved& saved) {
     saved.save(ctx);
+    // Zeros in place of an unused gradient would turn an infinite operand into NaN.
+    ctx->set_materialize_grads(false);
     ctx->save_for_backward({g, x.value_or(Tensor()), y.value_or(Tensor())});
     const at::AutoDispatchBelowADInplaceOrView guard;
     const auto [dx, dy] = saved.gradients(x.value_or(Tensor()), y.value_or(Tensor()), g);
@@ -120,14 +122,14 @@ struct BothGradientsFunction : torch::autograd::Function<BothGradientsFunction> 
     const auto [for_x, for_y] =
         saved.gradients(only_if(wants_y, grads.front()), only_if(wants_x, grads.back()), tensors[0]);
     Tensor for_g;
-    if (ctx->needs_input_grad(0)) {
-      if (y.defined()) for_g = matmul(grads.front(), y, saved.tx, saved.ty);
-      if (x.defined()) {
-        const Tensor term = matmul(x, grads.back(), saved.tx, saved.ty);
-        for_g = for_g.defined() ? for_g.add(term) : term;
-      }
-      if (to_complex(saved.alpha) != 1.0) for_g = for_g.mul(saved.alpha.conj());
-    }
+    const auto add = [&](const Tensor& left, const Tensor& right) {
+      if (!left.defined() || !right.defined() || !ctx->needs_input_grad(0) || to_complex(saved.alpha) == 0.0) return;
+      const Tensor term = matmul(left, right, saved.tx, saved.ty);
+      for_g = for_g.defined() ? for_g.add(term) : term;
+    };
+    add(grads.front(), y);
+    add(x, grads.back());
+    if (for_g.defined() && to_complex(saved.alpha) != 1.0) for_g = for_g.mul(saved.alpha.conj());
     return {for_g, for_x, for_y, Tensor()};
   }
 };

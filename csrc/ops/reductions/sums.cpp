@@ -124,7 +124,9 @@ Tensor sum_kernel(SumKind kind, const Tensor& x, const Dims& dims, OptionalType 
     return stock_sum(kind, x, dims.list(), dims.keepdim(), dtype);
   }
   // Torch converts first and then sums. Widening a half type to fp32 is what the kernels do anyway.
-  const bool direct = is_blas_type(x.scalar_type()) && type == at::toOpMathType(x.scalar_type());
+  // On the CPU the sum is ATen's, which converts for itself.
+  const bool direct = (x.is_cpu() && kind != SumKind::nansum && is_blas_type(x.scalar_type())) ||
+                      (is_blas_type(x.scalar_type()) && type == at::toOpMathType(x.scalar_type()));
   Tensor out = at::empty_symint(dims.result_sizes(), x.options().dtype(type));
   run_sum({dims, layout, direct ? x : x.to(type), out, record, {}, {}}, kind);
   return out;

@@ -89,7 +89,7 @@ void execute_blocked(int64_t split, const Systems& t, const Target& target) {
   const at::Tensor coupling = block(tail, head);
   solve_part(head, solved);
   Matrices left = Matrices::of(coupling, "a");
-  left.conj = t.conj;
+  left.conj = t.conj != coupling.is_conj();
   contract(left, Matrices::of(solved, "x"), Matrices::of(remaining, "x"), {-1, 1, remaining});
   solve_part(tail, remaining);
 }

@@ -10,7 +10,8 @@ namespace torchops {
 // that is not a half type. Their batch axes broadcast to b's and m's together, which x and y have in full.
 struct Systems {
   at::Tensor m, b, x, y, dm;
-  bool upper, unit, conj;
+  bool upper, unit;
+  bool conj;  // of the values that m stores, whatever its own flag says
 };
 
 // Fills x, and dm if it is defined. x may be undefined if only dm is wanted. `name` is x's, for explain.
