@@ -1,7 +1,11 @@
-"""Launches every CUDA kernel on awkward shapes and layouts, quickly enough to run under compute-sanitizer."""
+"""Launches every CUDA kernel on awkward shapes and layouts, quickly enough to run under compute-sanitizer.
+
+Pass --no-half-blas for racecheck, under which cuBLAS's own half kernels crash, also when torch calls them.
+"""
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 
 import torch
@@ -48,8 +52,11 @@ def run(workload: w.Workload, layout: str) -> None:
     if workload.family == "reduce" and layout != "misaligned":
         inputs[0].round_()  # many ties
     forward = partial(workload.call, torchops)
+    planned = {step.route for step in torchops.explain(forward, *inputs, quiet=True).steps}
+    if "--no-half-blas" in sys.argv and "blas" in planned and inputs[0].itemsize == 2:
+        return
     training_step(forward, inputs, torch.randn_like(forward(*inputs)))()
-    launched.update((workload.family, step.route) for step in torchops.explain(forward, *inputs, quiet=True).steps)
+    launched.update((workload.family, route) for route in planned)
 
 
 for routes, layouts in (

@@ -5,11 +5,15 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from hypothesis import settings
 from layouts import FLOATING
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchops
+
+# Importing torch's test internals replaces the profile that conftest.py loaded.
+settings.load_profile("seeded")
 
 
 def legacy_solve(b, a, upper=True, transpose=False, unitriangular=False):

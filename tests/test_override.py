@@ -4,7 +4,6 @@ import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -98,8 +97,12 @@ def test_named_tensors_stay_with_stock():
         assert (make((3, 3)).refine_names("a", "b") @ make((2, 3, 2))).names == (None, "a", None)
 
 
-def test_it_nests_and_is_undone_exactly_after_an_exception():
+def test_it_nests_and_is_undone_exactly_after_an_exception(monkeypatch):
+    # The test runner has threads of its own, and with those the kernels stay registered.
+    monkeypatch.setattr("threading.active_count", lambda: 1)
+    torchops.disable()
     before = [torch._C._dispatch_dump(f"aten::{name}") for name in ("matmul", "amax")]
+    assert "hooks.cpp" not in "".join(before)
     operands = [make(shape) for shape in BROADCAST]
 
     @torchops.override()
@@ -112,7 +115,7 @@ def test_it_nests_and_is_undone_exactly_after_an_exception():
         raise KeyError
 
     for _ in range(2):
-        with pytest.raises(KeyError), patch("threading.active_count", lambda: 1):
+        with pytest.raises(KeyError):
             fail()
         assert not is_on()
     assert [torch._C._dispatch_dump(f"aten::{name}") for name in ("matmul", "amax")] == before

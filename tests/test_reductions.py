@@ -158,13 +158,21 @@ def test_zeros_of_both_signs_and_infinities_tie(device, repeats):
     assert dx.tolist() == [[3, 3, 0] * repeats, [2, 2, 2] * repeats]
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("length", [101, 1000])
+def test_runs_of_ties(either_route, dim, length):
+    starts = torch.randint(length, (4400, 1))
+    x = ((torch.arange(length) >= starts) & (torch.arange(length) <= starts + torch.randint(90, starts.shape))).float()
+    check("amax", (x if dim else x.T.contiguous()).to(either_route), [dim])
+
+
 def test_ties_are_counted_in_integers(device):
     x = torch.ones(2, 70000, dtype=torch.float16, device=device)
     _, dx = with_gradients(lambda t: torchops.amax(t, 1), [x], x.new_ones(2))
     assert torch.equal(dx, torch.full_like(x, 1 / 70000))
 
 
-@pytest.mark.parametrize("positions", [[0], [2**22 + 4], [77, 78], [5, 2**21, 2**22]])
+@pytest.mark.parametrize("positions", [[0], [2**22 + 4], [77, 78], [76, 77, 78, 79], [5, 2**21, 2**22]])
 def test_lengths_whose_positions_are_recorded_coarsely(device, positions):
     x = torch.zeros(2**22 + 5, device=device)
     x[positions] = 1

@@ -28,9 +28,9 @@ std::optional<Plan> plan_small(const Product& product, const Target& target) {
 }
 
 std::optional<Plan> plan_fastest(const Product& p, const Target& target, const Sharing& sharing) {
-  const std::optional<Plan> small = plan_small(p, target);
+  std::optional<Plan> small = plan_small(p, target);
   if (small && !target.cuda) return small;
-  const std::optional<Plan> blas = plan_blas(p, target, sharing);
+  std::optional<Plan> blas = plan_blas(p, target, sharing);
   if (blas && blas->direct && target.cuda) {
     // A few small matrices cost only the launch and one pass through a kernel, and cuBLAS's is shorter.
     const int64_t elements = count(p.batch) * (count(p.m) + count(p.n)) * count(p.k) + p.outputs();
@@ -43,7 +43,7 @@ std::optional<Plan> plan_fastest(const Product& p, const Target& target, const S
     if (blas->aligned && (!small || (is_half(p.dtype) && fills_tiles))) return blas;
   }
   if (small) return small;
-  const std::optional<Plan> mma = plan_mma(p, target);
+  std::optional<Plan> mma = plan_mma(p, target);
   return mma && (!blas || mma->microseconds < blas->microseconds) ? mma : blas;
 }
 

@@ -49,7 +49,7 @@ std::optional<Plan> plan_tiny(Product product, const Target& target) {
   if (k > 64 || n > 1024 || p.batch.size() > kMaxRank) return std::nullopt;
 
   // Eight blocks of this size share a multiprocessor, so some load while others compute.
-  constexpr int64_t kSharedBytes = 26 * 1024;
+  constexpr int64_t kSharedBytes = int64_t{26} * 1024;
   const int64_t budget = kSharedBytes / size_of(accumulator(p.dtype));
   // Either axis may be the padded one, depending on the operand's order.
   const auto padded = [](int64_t a, int64_t b) { return std::max((a | 1) * b, a * (b | 1)); };
@@ -88,7 +88,7 @@ std::optional<Plan> plan_dots(Product product, const Target& target) {
   // Neighbouring threads go along whichever of the sum and the batch is nearer to contiguous.
   const int64_t item_stride = first(p.batch).stride[A];
   const bool along_batch = count(p.batch) >= 32 && item_stride != 0 && item_stride < first(p.k).stride[A];
-  const int64_t per_lane = plan.tile == 1 ? 2 * kVectorBytes / size_of(p.dtype) : 8;
+  const int64_t per_lane = plan.tile == 1 ? int64_t{2} * kVectorBytes / size_of(p.dtype) : 8;
   plan.lanes = along_batch ? 1 : static_cast<int>(std::min<int64_t>(32, next_power_of_two(ceil_div(k, per_lane))));
 
   // Two whole waves of threads.

@@ -17,6 +17,7 @@ struct Selector {
   const void* record;
   TieFormat format;
   Selection selection;
+  int64_t length;
 
   // One result's part of the record.
   struct Entry {
@@ -31,7 +32,8 @@ struct Selector {
         grad(static_cast<const T*>(b.grad)),
         record(b.record),
         format(r.length()),
-        selection(kind) {}
+        selection(kind),
+        length(r.length()) {}
 
   // Complex numbers have no order, so they only come from nansum, and integers have no NaN, so they never do.
   STRIDED_INLINE bool by_bits() const {
@@ -60,11 +62,14 @@ struct Selector {
     return e;
   }
 
+  // Every position from the first to the last ties, as after a ReLU that passed nothing.
+  STRIDED_INLINE bool is_run(const Ties& ties) const { return ties.count == min(ties.last + 1, length) - ties.first; }
+
   // Whether the record leaves it to x to say which of n elements tie.
   STRIDED_INLINE bool needs_x(const Entry& e, int64_t position, int n) const {
     if (by_bits() || format.is_mask() || e.word == 0) return false;
     const Ties ties = format.unpack(e.word);
-    return !format.is_complete(ties) && position <= ties.last && position + n > ties.first;
+    return !format.is_complete(ties) && !is_run(ties) && position <= ties.last && position + n > ties.first;
   }
 
   // Whether the record alone shows that none of n elements is selected.
@@ -78,7 +83,8 @@ struct Selector {
     if constexpr (kIsComplex<T>) {
       return false;
     } else {
-      return widen(value) == widen(result) || (is_nan(widen(value)) && is_nan(widen(result)));
+      // Not short-circuited, so that it compiles to no branch.
+      return (widen(value) == widen(result)) | (is_nan(widen(value)) & is_nan(widen(result)));
     }
   }
 
@@ -87,6 +93,10 @@ struct Selector {
     if (e.word == 0) return e.everywhere ? low_bits(n) : 0;
     if (format.is_mask()) return static_cast<unsigned>(e.word >> position) & low_bits(n);
     const Ties ends = format.unpack(e.word);
+    if (ends.count > 2 || format.coarseness() != 0) {
+      const auto before = [&](int64_t end) { return low_bits(max(int64_t{0}, min(end - position, int64_t{n}))); };
+      return before(ends.last + 1) & ~before(ends.first);
+    }
     const uint64_t first = ends.first - position, last = ends.last - position;
     return (first < n ? 1U << first : 0) | (last < n ? 1U << last : 0);
   }

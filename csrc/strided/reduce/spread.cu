@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads) spread_short_rows_kernel(const __gri
 constexpr int kColumnThreads = 64;
 
 template <class T, int V>
-__global__ void __launch_bounds__(kColumnThreads, 12) spread_columns_kernel(const __grid_constant__ Params<T> p) {
+__global__ void __launch_bounds__(kColumnThreads, 8) spread_columns_kernel(const __grid_constant__ Params<T> p) {
   const Selector<T>& s = p.selector;
   int64_t position = global_thread();
   const Offsets<5> base = p.outer(p.divisor.split(position));
@@ -149,76 +149,69 @@ __global__ void __launch_bounds__(kColumnThreads, 12) spread_columns_kernel(cons
   const int n = min(p.plan.stretch, p.length - position);
 
   T shares[V];
-  unsigned hits[V] = {}, compared = 0;
-  typename Selector<T>::Entry fetched[V];
+  typename Selector<T>::Entry entries[V];
 #pragma unroll
-  for (int v = 0; v < V; ++v) fetched[v] = s.fetch(base[OUT] + v * p.inner[OUT], base[GRAD] + v * p.inner[GRAD]);
+  for (int v = 0; v < V; ++v) entries[v] = s.fetch(base[OUT] + v * p.inner[OUT], base[GRAD] + v * p.inner[GRAD]);
+  bool compares = false;
+  unsigned everywhere = 0;
 #pragma unroll
   for (int v = 0; v < V; ++v) {
-    const auto entry = s.decode(fetched[v]);
-    shares[v] = entry.share;
-    if (s.needs_x(entry, position, n)) {
-      compared |= 1U << v;
-    } else if (!s.by_bits()) {
-      hits[v] = s.ties(entry, position, n);
-    }
+    entries[v] = s.decode(entries[v]);
+    shares[v] = entries[v].share;
+    compares |= s.needs_x(entries[v], position, n);
+    everywhere |= entries[v].everywhere ? 1U << v : 0;
   }
 
-  constexpr int kInFlight = 8;
-  const auto offsets_of = [&](int row) { return p.reduced(position + min(row, n - 1)); };
+  // Writes the rows a few at a time, so that what `read` needs for them is in flight together.
+  const auto write_rows = [&](auto read, auto is_hit) {
+    constexpr int kInFlight = 8;
+    const auto run = [&](auto offsets_of) {
+#pragma unroll 1
+      for (int i = 0; i < n; i += kInFlight) {
+        decltype(read(Offsets<2>{})) rows[kInFlight];
+#pragma unroll
+        for (int u = 0; u < kInFlight; ++u) rows[u] = read(offsets_of(position + min(i + u, n - 1)));
+#pragma unroll
+        for (int u = 0; u < kInFlight; ++u) {
+          if (i + u >= n) break;
+          store_selected<T, V>(p.dx + base[DENSE] + offsets_of(position + i + u)[DENSE],
+                               [&](int v) { return is_hit(rows[u], i + u, v) ? shares[v] : T{}; });
+        }
+      }
+    };
+    if (p.reduced.last != 0) return run([&](int64_t row) { return p.reduced(row); });
+    run([&](int64_t row) { return Offsets<2>{row * p.reduced.stride[0][X], row * p.reduced.stride[0][DENSE]}; });
+  };
+
   if (s.by_bits()) {
-    for (int i = 0; i < n; i += kInFlight) {
-      int64_t dense[kInFlight];
-      unsigned numbers[kInFlight];
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u) {
-        dense[u] = base[DENSE] + offsets_of(i + u)[DENSE];
-        numbers[u] = ~(static_cast<const uint8_t*>(s.record)[dense[u] >> 3] >> (dense[u] & 7));
-      }
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u) {
-        if (i + u < n)
-          store_selected<T, V>(p.dx + dense[u], [&](int v) { return (numbers[u] & 1U << v) != 0 ? shares[v] : T{}; });
-      }
-    }
-    return;
-  }
-  if (compared != 0) {
+    // A thread's columns are aligned in dx, so their bits are in one byte.
+    const auto nans = [&](const Offsets<2>& at) {
+      const int64_t dense = base[DENSE] + at[DENSE];
+      return static_cast<const uint8_t*>(s.record)[dense >> 3] >> (dense & 7);
+    };
+    write_rows(nans, [](int bits, int, int v) { return (bits & 1 << v) == 0; });
+  } else if (compares) {
+    // Once x is read for one column, comparing is the cheapest way to decide them all.
     T results[V];
 #pragma unroll
     for (int v = 0; v < V; ++v) results[v] = s.out[base[OUT] + v * p.inner[OUT]];
-    const auto fetch = [&](const Offsets<2>& at) {
+    const auto values = [&](const Offsets<2>& at) {
       const T* from = s.x + base[X] + at[X];
       if (p.x_has_vectors) return *reinterpret_cast<const Vector<T, V>*>(from);
-      Vector<T, V> values;
+      Vector<T, V> row;
 #pragma unroll
-      for (int v = 0; v < V; ++v) values.at[v] = from[v * p.inner[X]];
-      return values;
+      for (int v = 0; v < V; ++v) row.at[v] = from[v * p.inner[X]];
+      return row;
     };
-    for (int i = 0; i < n; i += kInFlight) {
-      Vector<T, V> rows[kInFlight];
+    write_rows(values, [&](const Vector<T, V>& row, int, int v) {
+      return s.ties_with(row.at[v], results[v]) | ((everywhere >> v & 1) != 0);
+    });
+  } else {
+    unsigned hits[V];
 #pragma unroll
-      for (int u = 0; u < kInFlight; ++u) rows[u] = fetch(offsets_of(i + u));
-#pragma unroll
-      for (int v = 0; v < V; ++v) {
-        if ((compared >> v & 1) == 0) continue;
-        unsigned bits = 0;
-#pragma unroll
-        for (int u = 0; u < kInFlight; ++u) bits |= s.ties_with(rows[u].at[v], results[v]) ? 1U << u : 0;
-        hits[v] |= bits << i;
-      }
-    }
+    for (int v = 0; v < V; ++v) hits[v] = s.ties(entries[v], position, n);
+    write_rows([](const Offsets<2>&) { return 0; }, [&](int, int row, int v) { return (hits[v] & 1U << row) != 0; });
   }
-
-  const auto store_rows = [&](auto offset_of) {
-#pragma unroll 4
-    for (int i = 0; i < n; ++i) {
-      store_selected<T, V>(p.dx + base[DENSE] + offset_of(position + i),
-                           [&](int v) { return (hits[v] & 1U << i) != 0 ? shares[v] : T{}; });
-    }
-  };
-  if (p.reduced.last == 0) return store_rows([&](int64_t row) { return row * p.reduced.stride[0][DENSE]; });
-  store_rows([&](int64_t row) { return p.reduced(row)[DENSE]; });
 }
 
 template <class T>

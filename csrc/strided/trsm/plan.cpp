@@ -68,7 +68,7 @@ void plan_panels(Plan& plan, const Target& target) {
   const int64_t width = size_of(s.dtype);
   const int64_t n = round_up(s.order(), kPanel);
   const int64_t total = count(s.columns);
-  const auto bytes = [&](int64_t columns) { return n * (panel_pitch(columns) + 2 * kPanel + 2) * width; };
+  const auto bytes = [&](int64_t columns) { return n * (panel_pitch(columns) + int64_t{2} * kPanel + 2) * width; };
   const auto blocks = [&](int64_t columns) { return count(s.batch) * ceil_div(total, columns); };
   // A wide tile reads the matrix fewer times; a narrow one makes more blocks and fits more of them at once.
   int64_t columns = total == 1 ? 1 : std::clamp<int64_t>(next_power_of_two(total), 4, 128);
