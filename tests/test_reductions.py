@@ -232,7 +232,9 @@ def test_the_gradient_of_a_sum_is_a_view_of_a_fresh_tensor(device, op):
 def test_dtype_argument(device, op, given, dtype):
     x, grad = make((5, 40), given, device), make((5,), dtype, device)
     got = with_gradients(lambda t: getattr(torchops, op)(t, 1, dtype=dtype), [x], grad)
-    want = with_gradients(lambda t: getattr(torch, op)(t, 1, dtype=dtype) if op != "nansum" else t.to(dtype).sum(1), [x], grad)
+    want = with_gradients(
+        lambda t: getattr(torch, op)(t, 1, dtype=dtype) if op != "nansum" else t.to(dtype).sum(1), [x], grad
+    )
     torch.testing.assert_close(got[0], want[0])
     torch.testing.assert_close(
         got[1], want[1], rtol=1e-2 if torch.float16 == dtype or given.itemsize == 2 else 1e-6, atol=1e-7

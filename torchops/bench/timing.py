@@ -37,6 +37,7 @@ _capture_stream = cache(torch.cuda.Stream)
 def microseconds(step: Step, milliseconds: float = 60) -> float:
     """The median GPU time of a step, replayed from a CUDA graph with the L2 cache flushed."""
     stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
+    torch.cuda.empty_cache()  # or the memory of earlier graphs is never given back
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()

@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "ops/distributed/keys.h"
 #include "ops/reductions/records.h"
 
 namespace torchops {
@@ -86,32 +87,23 @@ class Group {
 
 Tensor fresh(const Tensor& t, at::ScalarType type) { return at::empty(t.sizes(), t.options().dtype(type)).copy_(t); }
 
-// Both back ends can drop a NaN from a floating maximum. Flipping the magnitude of the negative numbers makes
-// their bits order as integers do, and it is its own inverse.
-Tensor flip_negatives(const Tensor& bits) {
-  const int64_t sign = 8 * bits.element_size() - 1;
-  return bits.bitwise_xor_(
-      bits.bitwise_right_shift(sign).bitwise_and_(static_cast<int64_t>((uint64_t{1} << sign) - 1)));
-}
-
-// The maximum or minimum over ranks, NaN if any rank has one. `collective` reduces a buffer in place.
-template <class Collective>
-Tensor floating_extremum(const Tensor& x, Rule rule, Collective collective) {
+// The maximum or minimum over ranks, NaN if any rank has one. Both back ends can drop a NaN from a floating
+// maximum, so the values travel as integers. A rank that does not get the result gets zeros.
+Tensor floating_extremum(const Tensor& x, Rule rule, const Group& group, bool everywhere) {
   const at::ScalarType wide = at::toOpMathType(x.scalar_type());
-  const Tensor keys = flip_negatives(fresh(x, wide).view(wide == at::kFloat ? at::kInt : at::kLong));
-  const int64_t top = wide == at::kFloat ? INT32_MAX : INT64_MAX;
-  collective(keys.masked_fill_(x.isnan(), rule == Rule::max ? top : -top),
-             rule == Rule::max ? ReduceOp::MAX : ReduceOp::MIN);
-  return flip_negatives(keys).view(wide).to(x.scalar_type());
+  const Tensor values = at::empty(x.sizes(), x.options().dtype(wide));
+  flip_keys(wide == x.scalar_type() && x.is_contiguous() ? x : values.copy_(x), values, rule == Rule::max ? 1 : -1);
+  const Tensor keys = values.view(wide == at::kFloat ? at::kInt : at::kLong);
+  const auto op = rule == Rule::max ? ReduceOp::MAX : ReduceOp::MIN;
+  everywhere ? group.all_reduce(keys, op) : group.reduce(keys, op);
+  everywhere || group.is_root() ? flip_keys(values, values, 0) : void(values.zero_());
+  return values.to(x.scalar_type());
 }
 
 Tensor reduce_to_root(const Tensor& x, Rule rule, const Group& group) {
   const at::ScalarType type = x.scalar_type();
   const bool is_extremum = rule == Rule::max || rule == Rule::min;
-  if (is_extremum && x.is_floating_point()) {
-    Tensor out = floating_extremum(x, rule, [&](const Tensor& keys, auto op) { group.reduce(keys, op); });
-    return group.is_root() ? out : out.zero_();
-  }
+  if (is_extremum && x.is_floating_point()) return floating_extremum(x, rule, group, /*everywhere=*/false);
 
   constexpr ReduceOp::RedOpType kOps[] = {ReduceOp::SUM, ReduceOp::SUM, ReduceOp::MAX, ReduceOp::MIN,
                                           ReduceOp::PRODUCT};
@@ -139,7 +131,7 @@ Tensor reduce_to_root(const Tensor& x, Rule rule, const Group& group) {
 // Two collectives: one for the result, and one for the number of ties together with the root's gradient. Within a
 // rank it is the rule of torchops' own max, over an axis of length one.
 Tensor extremum_gradient(const Tensor& x, const Tensor& g, Rule rule, const Group& group) {
-  const Tensor out = floating_extremum(x, rule, [&](const Tensor& keys, auto op) { group.all_reduce(keys, op); });
+  const Tensor out = floating_extremum(x, rule, group, /*everywhere=*/true);
   const Tensor column = x.reshape({-1, 1});
   const Dims last("reduce_grad", {1}, column.sym_sizes(), /*keepdim=*/false);
   const auto where_tied = [&](const Tensor& value) {

@@ -53,10 +53,11 @@ struct Extremum {
   }
 };
 
+constexpr const char* kGradientNames[] = {"nansum_grad", "amax_grad", "amin_grad", "max_grad", "min_grad"};
+
 template <Selective kKind>
 struct ExtremumGrad {
-  static constexpr const char* kNames[] = {"", "amax_grad", "amin_grad", "max_grad", "min_grad"};
-  static constexpr const char* name = kNames[static_cast<int64_t>(kKind)];
+  static constexpr const char* name = kGradientNames[static_cast<int64_t>(kKind)];
 
   static Tensor kernel(const Tensor& x, const Tensor& out, const Tensor& out_grad, at::IntArrayRef dim, bool keepdim) {
     const Dims dims(name, dim, x.sym_sizes(), keepdim);

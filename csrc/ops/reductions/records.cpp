@@ -27,6 +27,8 @@ bool record_suffices(Selective kind, const Dims& dims) {
   return kind == Selective::nansum || TORCH_STATICALLY_KNOWN_TRUE(dims.length().sym_le(kMaskLength));
 }
 
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value.
+
 // The result and the record.
 struct WithRecord {
   static constexpr const char* name = "_reduce_with_record";
@@ -57,6 +59,8 @@ struct RecordOnly {
     return record;
   }
 };
+
+// NOLINTEND(performance-unnecessary-value-param)
 
 // dx from the incoming gradient and a record. It is linear in the gradient and constant in the rest.
 struct Spread {
