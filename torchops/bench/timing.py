@@ -101,7 +101,7 @@ def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds
         .max()
         .item()
     )
-    row = {"family": workload.family, "name": workload.name, "floor": floor, "error": error}
+    row: dict[str, Any] = {"family": workload.family, "name": workload.name, "floor": floor, "error": error}
     row["correct"] = error <= TOLERANCE[grad.dtype]
     # A busy GPU soon lowers its clock. So it is warmed first, and the sides are timed in one order and then the other.
     microseconds(steps["eager"], milliseconds)
