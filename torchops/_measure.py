@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -52,6 +53,7 @@ def peak_bytes(step: Step, cuda: bool) -> int:
         step()
         return torch.cuda.max_memory_allocated() - before
     # The CPU allocator keeps no statistics, but it tells the profiler of every change.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or it prints an error for finding no GPU
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace:
         step()
     assert trace.profiler is not None
