@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -32,6 +33,12 @@ def files(*suffixes: str) -> list[Path]:
     return sorted(path.relative_to(ROOT) for path in (ROOT / "csrc").rglob("*") if path.suffix in suffixes)
 
 
+def architecture_flags() -> list[str]:
+    """Torch's choice, but sm_90a for sm_90: it runs on the same GPUs, and only it has wgmma."""
+    flags = cpp_extension._get_cuda_arch_flags()
+    return sorted({re.sub(r"compute_90,code=sm_90$", "compute_90a,code=sm_90a", flag) for flag in flags})
+
+
 def library() -> Extension:
     sources = files(".cpp", ".cu")
     if NO_CUDA:
@@ -48,7 +55,10 @@ def library() -> Extension:
         define_macros=[] if NO_CUDA else [("TORCHOPS_CUDA", None)],
         libraries=[] if NO_CUDA else ["cublas", "cublasLt"],
         # at::parallel_for is a header, and runs on one thread without OpenMP.
-        extra_compile_args={"cxx": ["-O3", "-g0", "-fopenmp", "-fvisibility=hidden"], "nvcc": ["-O3"]},
+        extra_compile_args={
+            "cxx": ["-O3", "-g0", "-fopenmp", "-fvisibility=hidden"],
+            "nvcc": ["-O3", *([] if NO_CUDA else architecture_flags())],
+        },
         extra_link_args=["-s"],
         py_limited_api=True,
     )

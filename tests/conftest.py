@@ -29,7 +29,10 @@ def device(request):
 @pytest.fixture(
     params=[
         *(("cpu", name) for name in ("auto", "reference", "cuda_plans")),
-        *(pytest.param(("cuda", name), marks=pytest.mark.cuda) for name in ("auto", "reference", "vendor", "kernels")),
+        *(
+            pytest.param(("cuda", name), marks=pytest.mark.cuda)
+            for name in ("auto", "reference", "vendor", "kernels", "mma")
+        ),
     ],
     ids="-".join,
 )

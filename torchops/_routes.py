@@ -17,6 +17,7 @@ def routes(name: str) -> Iterator[None]:
     - "reference": only the plain route, which computes the definition.
     - "vendor": BLAS wherever it can express the problem.
     - "kernels": torchops' own kernels wherever they can.
+    - "mma": the products' `mma` route wherever it can, which "kernels" passes over on an H100.
     - "cuda_plans": as "vendor", and CPU tensors run the plans made for a GPU, to test those without one.
     """
     previous = ops._set_routes(name)

@@ -52,6 +52,14 @@ int64_t count(const Axes<N>& axes) {
   return total;
 }
 
+// One past the last offset that an operand visits.
+template <int N>
+int64_t reach(const Axes<N>& axes, int operand) {
+  int64_t end = 1;
+  for (const auto& axis : axes) end += (axis.size - 1) * axis.stride[operand];
+  return end;
+}
+
 // The innermost axis of a nest, which has size 1 if the nest is empty.
 template <int N>
 Axis<N> first(const Axes<N>& axes) {

@@ -22,6 +22,7 @@ enum class Routes : uint8_t {
   all,
   vendor,    // BLAS wherever it can express the problem
   kernels,   // our kernels wherever they can
+  mma,       // the mma route wherever it can, as on a GPU that has no wgmma
   reference  // only the plain route
 };
 
@@ -31,6 +32,7 @@ struct Target {
   int processors = 132;           // multiprocessors, or CPU threads
   int capability = 90;            // the lower of the GPU's and that which its kernels were compiled for
   int shared_bytes = 227 * 1024;  // the most that a block can have
+  bool wgmma = true;              // its kernels were compiled for sm_90a
   Routes routes = Routes::all;
   bool tf32 = false;
 };

@@ -1,4 +1,4 @@
-"""Times one workload on a GPU beside eager PyTorch, torch.compile and the hardware's floor."""
+"""Times one workload on a GPU beside eager PyTorch, torch.compile, einsum and the hardware's floor."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ STOCK = SimpleNamespace(
     solve_triangular=torch.linalg.solve_triangular,
     **{op: getattr(torch, op) for op in ("matmul", "addmm", "sum", "mean", "amax", "amin", "max", "min", "nansum")},
 )
+# Today's workaround for a broadcast product: einsum folds the broadcast axes where matmul expands them.
+EINSUM = SimpleNamespace(matmul=partial(torch.einsum, "...mk,...kn->...mn"))
 TOLERANCE = {
     torch.bfloat16: 1e-2,
     torch.float16: 2e-3,
@@ -90,6 +92,8 @@ def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds
     floor = max(moved / ceilings.bandwidth, flops / ceilings.rates[grad.dtype])
 
     steps = {"eager": training_step(stock, inputs, grad), "ours": training_step(ours, inputs, grad)}
+    if workload.family == "matmul" and len({t.shape[:-2] for t in inputs}) > 1:
+        steps["einsum"] = training_step(partial(workload.call, EINSUM), inputs, grad)
     if compiled:
         torch.compiler.reset()
         steps["compile"] = training_step(torch.compile(stock, dynamic=False), inputs, grad)

@@ -11,6 +11,12 @@ namespace {
 
 using Pair = std::tuple<Tensor, Tensor>;
 
+Backward backward_of(const Tensor& g, const Tensor& x, const Tensor& y, const Tensor& dx, const Tensor& dy, bool tx,
+                     bool ty) {
+  return {result_of(g, "out_grad", x.dim(), y.dim()), left_of(x, "x", tx), right_of(y, "y", ty), left_of(dx, "dx", tx),
+          right_of(dy, "dy", ty)};
+}
+
 // dx = alpha * g y^H if y is given, and dy = alpha * x^H g if x is given. Neither needs its own operand's values,
 // which is why this takes sizes and strides where the public operators take tensors.
 struct BothGradients {
@@ -19,19 +25,18 @@ struct BothGradients {
   static Pair kernel(const OptionalTensor& x, const OptionalTensor& y, const Tensor& g, Sizes x_sizes, Sizes dx_strides,
                      Sizes y_sizes, Sizes dy_strides, bool tx, bool ty, const at::Scalar& alpha) {
     if (!is_blas_type(g.scalar_type())) return stock(x, y, g, x_sizes, dx_strides, y_sizes, dy_strides, tx, ty, alpha);
+    const Tensor dx = y ? at::empty_strided_symint(x_sizes, dx_strides, g.options()) : Tensor();
+    const Tensor dy = x ? at::empty_strided_symint(y_sizes, dy_strides, g.options()) : Tensor();
+    if (x && y && contract_jointly(backward_of(g, *x, *y, dx, dy, tx, ty), {}, to_complex(alpha))) return {dx, dy};
     const Matrices grad = result_of(g, "out_grad", x_sizes.size(), y_sizes.size());
     const Scaling scaling{to_complex(alpha), 0, {}};
     SharedOperand packed_grad;
     SharedOperand* shared = x && y ? &packed_grad : nullptr;
-    Tensor dx;
-    Tensor dy;
     if (y) {
-      dx = at::empty_strided_symint(x_sizes, dx_strides, g.options());
       packed_grad.sharing.operand = strided::gemm::A;
       contract(grad, right_of(*y, "y", ty).adjoint(), left_of(dx, "dx", tx), scaling, shared);
     }
     if (x) {
-      dy = at::empty_strided_symint(y_sizes, dy_strides, g.options());
       packed_grad.sharing.operand = strided::gemm::B;
       contract(left_of(*x, "x", tx).adjoint(), grad, right_of(dy, "dy", ty), scaling, shared);
     }
@@ -157,6 +162,43 @@ Tensor addend_gradient(const Tensor& g, const Blueprint& addend, const at::Scala
   return with_strides(sum, addend.strides);
 }
 
+// dx, dy and the gradient of a bias that was added to every row. It is not differentiable.
+struct WithBiasGradient {
+  static constexpr const char* name = "_affine_grad";
+
+  static std::tuple<Tensor, Tensor, Tensor> kernel(const Tensor& x, const Tensor& y, const Tensor& g, Sizes dx_strides,
+                                                   Sizes dy_strides, bool tx, bool ty, const at::Scalar& alpha) {
+    const Blueprint bias{{g.sym_size(-1)}, {1}};
+    {
+      const Tensor dx = at::empty_strided_symint(x.sym_sizes(), dx_strides, g.options());
+      const Tensor dy = at::empty_strided_symint(y.sym_sizes(), dy_strides, g.options());
+      const Tensor dbias = at::empty_symint(bias.sizes, g.options());
+      if (contract_jointly(backward_of(g, x, y, dx, dy, tx, ty), dbias, to_complex(alpha))) return {dx, dy, dbias};
+    }
+    const auto [dx, dy] =
+        BothGradients::kernel(x, y, g, x.sym_sizes(), dx_strides, y.sym_sizes(), dy_strides, tx, ty, alpha);
+    return {dx, dy, addend_gradient(g, bias, 1)};
+  }
+};
+
+// The gradients that are asked for: dx if `y` is defined, dy if `x` is, and the addend's if it is given.
+std::array<Tensor, 3> all_gradients(const Saved& saved, const Tensor& x, const Tensor& y, const Tensor& g,
+                                    const std::optional<Blueprint>& addend, const at::Scalar& beta) {
+  // Only the half types have a kernel that sums the bias's gradient on its way.
+  const bool one_pass = addend && x.defined() && y.defined() && (g.is_cuda() || explaining()) &&
+                        at::isReducedFloatingType(g.scalar_type()) && is_blas_type(g.scalar_type()) && g.dim() >= 2 &&
+                        y.dim() == 2 && addend->sizes.size() == 1 &&
+                        TORCH_STATICALLY_KNOWN_TRUE(addend->sizes[0].sym_eq(g.sym_size(-1))) &&
+                        to_complex(beta) == 1.0 && !needs_graph(x, y, g) && !is_transformed(x, y, g);
+  if (one_pass) {
+    const auto [dx, dy, dbias] = call_below_autograd<WithBiasGradient>(
+        x, y, g, Sizes(saved.x.strides), Sizes(saved.y.strides), saved.tx, saved.ty, saved.alpha);
+    return {dx, dy, dbias};
+  }
+  const auto [dx, dy] = saved.gradients(x, y, g);
+  return {dx, dy, addend ? addend_gradient(g, *addend, beta) : Tensor()};
+}
+
 struct ProductFunction : torch::autograd::Function<ProductFunction> {
   static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
                         const Form& form, c10::function_ref<Tensor()> compute) {
@@ -173,12 +215,11 @@ struct ProductFunction : torch::autograd::Function<ProductFunction> {
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list tensors = ctx->get_saved_variables();
-    const auto [dx, dy] = Saved::load(ctx).gradients(only_if(ctx->needs_input_grad(1), tensors[1]),
-                                                     only_if(ctx->needs_input_grad(0), tensors[0]), grads[0]);
-    Tensor for_addend;
-    if (ctx->saved_data.count("beta") != 0 && ctx->needs_input_grad(2)) {
-      for_addend = addend_gradient(grads[0], Blueprint::load(ctx, "addend"), ctx->saved_data["beta"].toScalar());
-    }
+    const bool has_addend = ctx->saved_data.count("beta") != 0 && ctx->needs_input_grad(2);
+    const auto [dx, dy, for_addend] = all_gradients(
+        Saved::load(ctx), only_if(ctx->needs_input_grad(1), tensors[1]), only_if(ctx->needs_input_grad(0), tensors[0]),
+        grads[0], has_addend ? std::optional(Blueprint::load(ctx, "addend")) : std::nullopt,
+        has_addend ? ctx->saved_data["beta"].toScalar() : 0);
     return {dx, dy, for_addend, Tensor(), Tensor()};
   }
 };
@@ -197,9 +238,9 @@ std::array<Tensor, 3> product_gradients(const Form& form, const Tensor& x, const
   check_alike(form.op, "out_grad", out_grad, "x", x);
   TORCH_CHECK(same_sizes(out_grad.sym_sizes(), sizes), "torchops.", form.op, ": out_grad ", out_grad.sym_sizes(),
               " must have the shape of the result, ", Sizes(sizes));
-  const auto [dx, dy] = Saved::of(form, x, y).gradients(only_if(mask[1], x), only_if(mask[0], y), out_grad);
-  Tensor for_addend;
-  if (addend && mask[2]) for_addend = addend_gradient(out_grad, blueprint_of(*addend), form.beta);
+  const auto [dx, dy, for_addend] =
+      all_gradients(Saved::of(form, x, y), only_if(mask[1], x), only_if(mask[0], y), out_grad,
+                    addend && mask[2] ? std::optional(blueprint_of(*addend)) : std::nullopt, form.beta);
   return {dx, dy, for_addend.is_same(out_grad) ? for_addend.clone() : for_addend};
 }
 
@@ -208,7 +249,11 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
       library,
       "(Tensor? x, Tensor? y, Tensor out_grad, SymInt[] x_sizes, SymInt[] dx_strides, SymInt[] y_sizes, "
       "SymInt[] dy_strides, bool transpose_x, bool transpose_y, Scalar alpha) -> (Tensor, Tensor)");
-  accept_lazy_views<BothGradients>(library);
+  define_inner<WithBiasGradient>(
+      library,
+      "(Tensor x, Tensor y, Tensor out_grad, SymInt[] dx_strides, SymInt[] dy_strides, bool transpose_x, "
+      "bool transpose_y, Scalar alpha) -> (Tensor, Tensor, Tensor)");
+  accept_lazy_views<BothGradients, WithBiasGradient>(library);
 }
 
 }  // namespace torchops

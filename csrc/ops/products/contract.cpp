@@ -15,13 +15,6 @@ namespace {
 using namespace strided;
 using namespace strided::gemm;
 
-// Adds one operand's view of an axis. An operand that lacks the axis, or has it at size 1, stays where it is.
-void attach(Axis<3>& axis, int operand, const at::Tensor& t, int64_t dim) {
-  if (dim < 0 || t.size(dim) == 1) return;
-  axis.size = t.size(dim);
-  axis.stride[operand] = t.stride(dim);
-}
-
 bool is_row_bias(const Scaling& scaling, const Matrices& c) {
   const at::Tensor& bias = scaling.addend;
   return scaling.beta == 1.0 && bias.dim() >= 1 && c.column_dim == c.tensor.dim() - 1 &&
@@ -66,7 +59,7 @@ const Plan& cached_plan(const Product& p, const Target& target, const Sharing& s
   key.clear();
   append(std::array{int(p.dtype), p.alignment[A], p.alignment[B], p.alignment[C], int(p.conj[A]), int(p.conj[B]),
                     int(p.addend), int(target.cuda), target.processors, target.capability, target.shared_bytes,
-                    int(target.routes), int(target.tf32), sharing.operand, int(sharing.first)});
+                    int(target.wgmma), int(target.routes), int(target.tf32), sharing.operand, int(sharing.first)});
   for (const Axes<3>* group : {&p.batch, &p.m, &p.n, &p.k}) append(*group);
   if (sharing.done) {
     append(sharing.done->axes);

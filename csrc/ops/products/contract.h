@@ -22,6 +22,14 @@ struct Matrices {
   int64_t batch_rank() const { return tensor.dim() - (row_dim == kAbsent ? 0 : 1) - (column_dim == kAbsent ? 0 : 1); }
 };
 
+// Adds one operand's view of an axis. An operand that lacks the axis, or has it at size 1, stays where it is.
+template <int N>
+void attach(strided::Axis<N>& axis, int operand, const at::Tensor& t, int64_t dim) {
+  if (dim < 0 || t.size(dim) == 1) return;
+  axis.size = t.size(dim);
+  axis.stride[operand] = t.stride(dim);
+}
+
 struct Scaling {
   std::complex<double> alpha = 1;
   std::complex<double> beta = 0;
@@ -37,6 +45,13 @@ struct SharedOperand {
 // c = alpha * a b + beta * addend, summed over the batch axes that c broadcasts along.
 void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling,
               SharedOperand* shared = nullptr);
+
+// The incoming gradient of x y, the operands, and their gradients, in the order of strided::gemm::joint.
+using Backward = std::array<Matrices, 5>;
+
+// Writes both gradients times alpha, and g's sum over its rows if `dbias` is defined, from one pass over g. Returns
+// false, having done nothing, where separate products are as fast.
+bool contract_jointly(const Backward& matrices, const at::Tensor& dbias, std::complex<double> alpha);
 
 // The plan that `contract` would run on a's device, valid until the next is made. c may be a meta tensor.
 const strided::gemm::Plan& plan_of(const Matrices& a, const Matrices& b, const Matrices& c);

@@ -19,7 +19,10 @@ Operands operands_of(const ProductBackend::Tensors& t, std::complex<double> alph
 
 struct Cuda final : ProductBackend {
   void multiply(const Plan& plan, const Tensors& tensors, Scalar alpha, Scalar beta) const override {
-    const Operands operands = operands_of(tensors, alpha, beta);
+    run(plan, operands_of(tensors, alpha, beta));
+  }
+
+  static void run(const Plan& plan, const Operands& operands) {
     cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
     switch (plan.route) {
       case Route::tiny:
@@ -28,6 +31,8 @@ struct Cuda final : ProductBackend {
         return run_dots(plan, operands, stream);
       case Route::mma:
         return run_mma(plan, operands, stream);
+      case Route::wgmma:
+        return run_wgmma(plan, operands, stream);
       case Route::reference:
         return run_reference(plan, operands, stream);
       case Route::blas:
@@ -40,15 +45,21 @@ struct Cuda final : ProductBackend {
 
   bool multiply_with_bias(const Plan& plan, const Tensors& tensors, Scalar alpha,
                           const at::Tensor& bias) const override {
+    Operands operands = operands_of(tensors, alpha, 0);
+    operands.bias = bias.const_data_ptr();
+    if (plan.route != Route::blas) {
+      run(plan, operands);
+      return true;
+    }
     const LtContext context{at::cuda::getCurrentCUDABlasLtHandle(), at::cuda::getCUDABlasLtWorkspace(),
                             at::cuda::getCUDABlasLtWorkspaceSize(), bias.get_device(), target_for(bias).tf32};
-    return run_blas_with_bias(plan, operands_of(tensors, alpha, 0), bias.const_data_ptr(), context,
-                              c10::cuda::getCurrentCUDAStream());
+    return run_blas_with_bias(plan, operands, context, c10::cuda::getCurrentCUDAStream());
   }
 
   void add_partials(const Plan& plan, const at::Tensor& partials, const at::Tensor& result, Scalar alpha,
                     Scalar beta) const override {
-    gemm::add_partials(plan, operands_of({partials, partials, result}, alpha, beta), c10::cuda::getCurrentCUDAStream());
+    gemm::add_partials(plan.packed[C]->axes, plan.partials, plan.core.dtype,
+                       operands_of({partials, partials, result}, alpha, beta), c10::cuda::getCurrentCUDAStream());
   }
 
   bool copy_lines(const Axes<2>& axes, int from, const at::Tensor& source,

@@ -107,7 +107,7 @@ void run(const Pass& pass, const at::Tensor& full, const char* result, Planner p
 #ifdef TORCHOPS_CUDA
   const c10::DeviceGuard guard(full.device());
   at::Tensor scratch;
-  if (plan.splits > 1) scratch = at::empty({scratch_bytes(r, plan)}, full.options().dtype(at::kByte));
+  if (scratch_bytes(r, plan) != 0) scratch = at::empty({scratch_bytes(r, plan)}, full.options().dtype(at::kByte));
   buffers.scratch = address(scratch);
   on_cuda(r, plan, buffers, c10::cuda::getCurrentCUDAStream().stream());
 #endif

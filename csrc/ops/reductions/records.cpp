@@ -193,13 +193,6 @@ Tensor stock_gradient(Selective kind, const Tensor& x, const Tensor& out, const 
   return nan_ties ? dx : at::where(count.eq(0), NAN, dx);
 }
 
-// For operators that autograd calls only from below itself, and whose results it never differentiates.
-template <class Op>
-void define_inner(torch::Library& library, const char* signature) {
-  wiring::define_backends<Op>(library, signature);
-  library.impl(Op::name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
-}
-
 }  // namespace
 
 Tensor record_selective(Selective kind, const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {

@@ -36,7 +36,7 @@ struct BroadcastGrad {
 
   // On a GPU a small kernel starts sooner than a small memcpy.
   static Tensor fresh(const Tensor& g, at::ScalarType type) {
-    const bool multiplies = g.scalar_type() == type && is_blas_type(type) && !g.is_complex();
+    const bool multiplies = g.is_cuda() && g.scalar_type() == type && is_blas_type(type) && !g.is_complex();
     return multiplies ? g.mul(1) : as_gradient(g, type, /*copy=*/true);
   }
 
@@ -123,9 +123,11 @@ Tensor sum_kernel(SumKind kind, const Tensor& x, const Dims& dims, OptionalType 
   if (!is_blas_type(type) || TORCH_GUARD_OR_FALSE(x.sym_numel().sym_eq(0))) {
     return stock_sum(kind, x, dims.list(), dims.keepdim(), dtype);
   }
+  // On the CPU the sum is ATen's, and a plain one has nothing to plan.
+  if (x.is_cpu() && kind == SumKind::sum) return stock_sum(kind, x, dims.list(), dims.keepdim(), dtype).contiguous();
   // Torch converts first and then sums. Widening a half type to fp32 is what the kernels do anyway.
-  // On the CPU the sum is ATen's, which converts for itself.
-  const bool direct = (x.is_cpu() && kind != SumKind::nansum && is_blas_type(x.scalar_type())) ||
+  // ATen's mean converts for itself.
+  const bool direct = (x.is_cpu() && kind == SumKind::mean && is_blas_type(x.scalar_type())) ||
                       (is_blas_type(x.scalar_type()) && type == at::toOpMathType(x.scalar_type()));
   Tensor out = at::empty_symint(dims.result_sizes(), x.options().dtype(type));
   run_sum({dims, layout, direct ? x : x.to(type), out, record, {}, {}}, kind);

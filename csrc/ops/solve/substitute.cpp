@@ -99,18 +99,21 @@ void execute(const Plan& plan, const Systems& t, const Target& target) {
   if (plan.route == Route::vendor) return execute_vendor(t, plan.core);
   if (t.m.is_cpu()) return cpu::substitute_by_loops(plan.core, t.m.scalar_type(), buffers_of(t));
 #ifdef TORCHOPS_CUDA
-  const auto run = plan.route == Route::threads  ? run_threads
-                   : plan.route == Route::lanes  ? run_lanes
-                   : plan.route == Route::panels ? run_panels
-                                                 : run_reference;
+  const auto run = plan.route == Route::threads   ? run_threads
+                   : plan.route == Route::streams ? run_streams
+                   : plan.route == Route::lanes   ? run_lanes
+                   : plan.route == Route::panels  ? run_panels
+                                                  : run_reference;
   run(plan, buffers_of(t), c10::cuda::getCurrentCUDAStream());
 #endif
 }
 
-void execute_in_parts(const Plan& plan, Systems t, const Target& target) {
+// Has `run` write this many partial gradients, and adds them.
+void in_parts(int64_t parts, Systems t, c10::function_ref<void(const Systems&)> run) {
+  if (parts <= 1) return run(t);
   const at::Tensor whole = raw_view(t.dm, {t.dm.numel()}, {1});
-  t.dm = at::empty({partial_gradients(plan), whole.numel()}, whole.options());
-  execute(plan, t, target);
+  t.dm = at::empty({parts, whole.numel()}, whole.options());
+  run(t);
   run_sum(
       {Dims("triangular_solve", {0}, t.dm.sym_sizes(), /*keepdim=*/false), t.dm.sym_strides(), t.dm, whole, {}, {}, {}},
       SumKind::sum);
@@ -138,6 +141,16 @@ void form_gradient(const Systems& t, const Target& target) {
   System s = describe_systems(t);
   s.collapse_axes();
   const Gradient route = plan_gradient(s, target);
+  if (route == Gradient::triangle) {
+    const int64_t parts = triangle_stretches(s, target);
+    const int64_t scratch = parts > 1 ? parts * t.dm.numel() * t.dm.element_size() : 0;
+    if (t.m.is_meta()) return report("da", {"triangle", "only the triangle is computed", 0, scratch});
+#ifdef TORCHOPS_CUDA
+    in_parts(parts, t,
+             [&](const Systems& part) { run_triangle(s, buffers_of(part), parts, c10::cuda::getCurrentCUDAStream()); });
+#endif
+    return;
+  }
   if (route != Gradient::outer) multiply_triangle(t.x, t.y, t.dm.mT(), t.upper);
   if (t.m.is_meta()) {
     if (route == Gradient::outer) report("da", {"outer", "only the triangle is computed"});
@@ -178,10 +191,8 @@ void substitute(Systems systems, const char* name, int64_t copied_bytes) {
     const int64_t partial_bytes =
         chosen.fused ? partial_gradients(chosen) * systems.dm.numel() * full.element_size() : 0;
     if (chosen.fused) report("da", {summary.route, "in the same kernel", 0, partial_bytes});
-  } else if (partial_gradients(chosen) > 1) {
-    execute_in_parts(chosen, systems, target);
   } else {
-    execute(chosen, systems, target);
+    in_parts(partial_gradients(chosen), systems, [&](const Systems& t) { execute(chosen, t, target); });
   }
   if (systems.dm.defined() && !chosen.fused) form_gradient(systems, target);
 }

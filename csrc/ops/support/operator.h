@@ -102,6 +102,13 @@ void define_composite(torch::Library& library, const char* signature) {
   }
 }
 
+// For operators that autograd calls only from below itself, and whose results it never differentiates.
+template <class Op>
+void define_inner(torch::Library& library, const char* signature) {
+  wiring::define_backends<Op>(library, signature);
+  library.impl(Op::name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+}
+
 // The dispatcher copies conjugate and negative views unless told that the kernel reads their flags.
 template <class... Ops>
 void accept_lazy_views(torch::Library& library) {

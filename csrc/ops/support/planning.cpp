@@ -7,6 +7,7 @@
 #ifdef TORCHOPS_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/CallOnce.h>
 
 #include "strided/gemm/kernels.h"
 #endif
@@ -23,11 +24,9 @@ struct Setting {
 };
 
 // The last runs the GPU's BLAS plans on CPU tensors, which tests that planner where there is no GPU.
-constexpr Setting kSettings[] = {{"auto", Routes::all, false},
-                                 {"vendor", Routes::vendor, false},
-                                 {"kernels", Routes::kernels, false},
-                                 {"reference", Routes::reference, false},
-                                 {"cuda_plans", Routes::vendor, true}};
+constexpr Setting kSettings[] = {
+    {"auto", Routes::all, false}, {"vendor", Routes::vendor, false},       {"kernels", Routes::kernels, false},
+    {"mma", Routes::mma, false},  {"reference", Routes::reference, false}, {"cuda_plans", Routes::vendor, true}};
 
 // One for the process, because backward runs on threads of its own.
 std::atomic<const Setting*> setting{kSettings};
@@ -36,8 +35,8 @@ std::string set_routes(const std::string& name) {
   for (const Setting& candidate : kSettings) {
     if (name == candidate.name) return setting.exchange(&candidate)->name;
   }
-  TORCH_CHECK_VALUE(false, "torchops: routes must be auto, vendor, kernels, reference or cuda_plans, but got '", name,
-                    "'");
+  TORCH_CHECK_VALUE(false, "torchops: routes must be auto, vendor, kernels, mma, reference or cuda_plans, but got '",
+                    name, "'");
 }
 
 using Steps = std::tuple<std::vector<std::string>, std::vector<std::string>, std::vector<std::string>,
@@ -51,27 +50,35 @@ thread_local std::optional<Listener> listener;
 
 #ifdef TORCHOPS_CUDA
 // A GPU may be running PTX that was compiled for an older one.
-int compiled_capability(at::Device device) {
-  static std::array<std::atomic<int>, C10_COMPILE_TIME_MAX_GPUS> known{};
-  std::atomic<int>& capability = known.at(device.has_index() ? device.index() : c10::cuda::current_device());
-  if (capability == 0) {
+struct Compiled {
+  c10::once_flag asked;
+  int capability = 0;
+  bool wgmma = false;
+};
+
+const Compiled& compiled_for(at::Device device) {
+  static std::array<Compiled, C10_COMPILE_TIME_MAX_GPUS> known;
+  Compiled& compiled = known.at(device.has_index() ? device.index() : c10::cuda::current_device());
+  c10::call_once(compiled.asked, [&] {
     const c10::cuda::CUDAGuard guard(device);
-    capability = strided::gemm::mma_capability();
-  }
-  return capability;
+    compiled.capability = strided::gemm::mma_capability();
+    compiled.wgmma = strided::gemm::has_wgmma();
+  });
+  return compiled;
 }
 #endif
 
 strided::Target describe_device(at::Device device) {
   strided::Target target;
   if (device.is_cpu()) {
-    target.cuda = false;
+    target.cuda = target.wgmma = false;
     target.processors = at::get_num_threads();
   } else if (device.is_cuda()) {
 #ifdef TORCHOPS_CUDA
     const cudaDeviceProp* properties = at::cuda::getDeviceProperties(device.index());
     target.processors = properties->multiProcessorCount;
-    target.capability = compiled_capability(device);
+    target.capability = compiled_for(device).capability;
+    target.wgmma = compiled_for(device).wgmma;
     target.shared_bytes = static_cast<int>(properties->sharedMemPerBlockOptin);
 #else
     TORCH_CHECK(

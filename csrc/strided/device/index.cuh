@@ -116,6 +116,28 @@ void launch(void (*kernel)(Params), int64_t blocks, int threads, size_t shared_b
   check(cudaGetLastError(), "launching a kernel");
 }
 
+// From compute capability 9.0, a kernel can be started while the one before it ends, which hides its own start. The
+// first calls let_next_kernel_start(), and the second calls wait_for_last_kernel() before it touches global memory.
+template <class Params>
+void launch_early(void (*kernel)(Params), int64_t blocks, int threads, cudaStream_t stream, const Params& params) {
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{static_cast<unsigned>(blocks), static_cast<unsigned>(threads), 0, stream, &early, 1};
+  check(cudaLaunchKernelEx(&config, kernel, params), "launching a kernel");
+}
+
+STRIDED_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+STRIDED_INLINE void wait_for_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 constexpr int kFlatThreads = 256;
 
 // Launches at least `threads` threads, for a kernel that works by global_thread().

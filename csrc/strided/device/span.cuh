@@ -19,12 +19,18 @@ STRIDED_INLINE void wait_for_copies() {
   __pipeline_wait_prior(0);
 }
 
+// Elements past a 16-byte boundary.
+template <class T>
+STRIDED_INLINE int skew_of(const T* at) {
+  return reinterpret_cast<uintptr_t>(at) % kVectorBytes / sizeof(T);
+}
+
 // The whole block copies a span that may start anywhere, in 16-byte pieces, and waits for it. `shared` needs one
 // vector to spare, because the copy keeps the span's misalignment. Returns where the span starts.
 template <class T>
 STRIDED_INLINE T* stage_span(T* shared, const T* global, int elements) {
   constexpr int V = kPerVector<T>;
-  const int skew = reinterpret_cast<uintptr_t>(global) % kVectorBytes / sizeof(T);
+  const int skew = skew_of(global);
   T* start = shared + skew;
   for (int i = threadIdx.x * V - skew; i < elements; i += blockDim.x * V) {
     if (i >= 0 && i + V <= elements) {

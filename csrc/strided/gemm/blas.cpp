@@ -181,8 +181,7 @@ void run_blas(const Plan& plan, const Operands& operands, cublasHandle_t handle,
   }
 }
 
-bool run_blas_with_bias(const Plan& plan, const Operands& operands, const void* bias, const LtContext& context,
-                        cudaStream_t stream) {
+bool run_blas_with_bias(const Plan& plan, const Operands& operands, const LtContext& context, cudaStream_t stream) {
   const Product& p = plan.core;
   const Axis<3> batch = first(p.batch);
   if (batch.size > batch_limit(p.batch)) return false;
@@ -198,7 +197,7 @@ bool run_blas_with_bias(const Plan& plan, const Operands& operands, const void* 
   BiasProduct& product = cache.try_emplace(key, p, call, context).first->second;
   if (product.found == 0) return false;
 
-  product.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  product.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands.bias);
   const Scalar alpha(operands.alpha, p.dtype);
   const Scalar zero(0, p.dtype);
   auto& layout = product.layout;

@@ -7,12 +7,23 @@ constexpr double kLaunch = 3;
 
 double bytes_per_microsecond(const Target& target) { return target.cuda ? 2.7e6 : 8e3; }
 
-double flops_per_microsecond(Dtype dtype, int alignment, const Target& target) {
-  if (!target.cuda) return 2e5 * target.processors / static_cast<double>(std::max<int64_t>(size_of(dtype), 4));
+// How cuBLAS's kernels for one kind of product behave. They take square tiles of the result.
+struct BlasKind {
+  int64_t side;
+  double per_tile, per_term;  // nanoseconds of the whole GPU
+  double memory_factor;       // over the time of a plain copy
+  double tiles_to_fill;       // for each multiprocessor
+};
+
+BlasKind kind_of(const Product& core, int alignment, const Target& target) {
+  if (std::min(count(core.m), count(core.n)) == 1) return {16, 0.6, 0.009, 1.15, 0.9};
   // cuBLAS keeps its fastest tensor-core kernels for lines that start and end on 16 bytes.
-  if (is_half(dtype)) return alignment == kVectorBytes ? 700e6 : alignment >= 4 ? 260e6 : 110e6;
-  if (is_complex(dtype)) return 13e6;
-  return dtype == Dtype::f32 && target.tf32 ? 300e6 : 50e6;
+  if (is_half(core.dtype) && alignment == kVectorBytes) return {64, 1.7, 0.011, 1, 0.5};
+  if (is_half(core.dtype))
+    return alignment >= 4 ? BlasKind{64, 1.7, 0.03, 1.7, 0.8} : BlasKind{64, 2.7, 0.065, 2.4, 1.4};
+  if (core.dtype == Dtype::f32) return {32, 1.4, target.tf32 ? 0.01 : 0.06, 1, 1.9};
+  if (core.dtype == Dtype::f64) return {32, 2.8, 0.043, 1, 0.9};
+  return core.dtype == Dtype::c64 ? BlasKind{32, 2.2, 0.17, 1, 1.2} : BlasKind{16, 1.8, 0.036, 1.1, 0.9};
 }
 
 }  // namespace
@@ -31,11 +42,37 @@ double matrices_read(const Axes<3>& batch, int operand) {
 
 double stream_cost(double bytes, const Target& target) { return kLaunch + bytes / bytes_per_microsecond(target); }
 
+double bytes_moved(const Product& p, bool along_batch) {
+  const Axes<3> matrices[] = {join(p.m, p.k), join(p.k, p.n), join(p.m, p.n)};
+  const int64_t width = size_of(p.dtype);
+  double bytes = 0;
+  for (int operand : {A, B, C}) {
+    const int64_t nearest = least_stride(along_batch ? join(matrices[operand], p.batch) : matrices[operand], operand);
+    bytes += matrices_read(p.batch, operand) *
+             static_cast<double>(count(matrices[operand]) * width * std::min(nearest, 32 / width));
+  }
+  return bytes;
+}
+
+double kernel_cost(double cycles, double bytes, const Target& target) {
+  const double compute = cycles / 1750;
+  const double memory = bytes / bytes_per_microsecond(target);
+  return kLaunch + 0.5 + std::max(compute, memory) + 0.2 * std::min(compute, memory);
+}
+
+double finishing_cost(const Plan& plan, const Target& target) {
+  const auto outputs = static_cast<double>(plan.core.outputs());
+  const double adding = plan.core.addend == Addend::result
+                            ? stream_cost(2 * outputs * static_cast<double>(size_of(plan.core.dtype)), target)
+                            : 0;
+  return adding + (plan.partials != 0 ? stream_cost(8 * static_cast<double>(plan.partials) * outputs, target) : 0);
+}
+
 double packing_cost(const Packing& packing, Dtype dtype, const Target& target) {
   const Axis<2> inner = first(packing.axes);
   const bool lines = inner.stride[0] <= 1 && inner.stride[1] == 1 && inner.size * size_of(dtype) >= 32;
   const auto bytes = static_cast<double>((count(packing.axes) + packing.elements) * size_of(dtype));
-  return stream_cost(bytes * (lines ? 1.1 : 3), target);
+  return stream_cost(bytes * (lines ? 1 + 32 / static_cast<double>(inner.size * size_of(dtype)) : 2.7), target);
 }
 
 double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, bool partial, const Target& target) {
@@ -54,23 +91,23 @@ double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, boo
     bytes += matrices_read(core.batch, operand) * static_cast<double>(elements[operand] * width);
   }
 
-  const int64_t side = !target.cuda ? 8 : is_half(core.dtype) ? 64 : 32;
-  const double tiles = batch * static_cast<double>(ceil_div(m, side) * ceil_div(n, side));
-  double compute = 2 * tiles * static_cast<double>(side * side * round_up(k, side / 2)) /
-                   flops_per_microsecond(core.dtype, alignment, target);
-  double memory = bytes / bytes_per_microsecond(target);
-  if (!target.cuda) return kLaunch + 0.3 * batch + compute + 0.5 * memory;
-
-  if (std::min(m, n) == 1) {
-    compute = 0;
-  } else if (is_half(core.dtype) && alignment < kVectorBytes) {
-    memory *= alignment >= 4 ? 1.7 : 2.6;
+  const double memory = bytes / bytes_per_microsecond(target);
+  if (!target.cuda) {
+    const auto flops = static_cast<double>(2 * round_up(m, 8) * round_up(n, 8) * round_up(k, 4));
+    const double rate = 2e5 * target.processors / static_cast<double>(std::max<int64_t>(size_of(core.dtype), 4));
+    return kLaunch + batch * (0.3 + flops / rate) + 0.5 * memory;
   }
-  // cuBLAS splits a long sum to fill the chip, but only that of a single matrix.
-  const double blocks = batch == 1 ? tiles * static_cast<double>(ceil_div(k, 512)) : tiles;
-  const double busy = std::min(1.0, blocks / (2.0 * target.processors));
-  const double overlapped = std::max(compute, memory) + 0.3 * std::min(compute, memory);
-  return kLaunch * (core.batch.size() > 1 ? 2 : 1) + 0.002 * (batch - 1) + overlapped / busy;
+
+  const BlasKind kind = kind_of(core, alignment, target);
+  const double tiles = batch * static_cast<double>(ceil_div(m, kind.side) * ceil_div(n, kind.side));
+  const double compute = tiles * (kind.per_tile + static_cast<double>(k) * kind.per_term) / 1000;
+  // cuBLAS splits a long sum to fill the chip, but only that of a single matrix, and not in its slower half kernels.
+  const bool splits = batch == 1 && (!is_half(core.dtype) || alignment == kVectorBytes || std::min(m, n) == 1);
+  const double blocks = splits ? tiles * static_cast<double>(ceil_div(k, 512)) : tiles;
+  const double busy = std::min(1.0, blocks / (kind.tiles_to_fill * target.processors));
+  const double moving = memory * kind.memory_factor;
+  return kLaunch + (core.batch.size() > 1 ? 2 : 0) +
+         (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
 }
 
 }  // namespace strided::gemm

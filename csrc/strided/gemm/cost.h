@@ -1,5 +1,5 @@
-// Estimated times in microseconds. They only rank plans, so what matters is their ratios. The GPU figures are an
-// H100's.
+// Estimated times in microseconds. They only rank plans, so what matters is their ratios. The GPU figures
+// were fitted to some 800 random products on an H100, and are mostly within 30%.
 #pragma once
 
 #include "strided/gemm/plan.h"
@@ -15,7 +15,30 @@ double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, boo
 // How many of an operand's matrices a batch costs. One that is read again comes from the cache.
 double matrices_read(const Axes<3>& batch, int operand);
 
+// Multiply-adds per element moved.
+inline double intensity(int64_t m, int64_t n, int64_t k) {
+  return 1 / (1 / static_cast<double>(m) + 1 / static_cast<double>(n) + 1 / static_cast<double>(k));
+}
+
+// The 32-bit words of an accumulator.
+constexpr double words_of(Dtype dtype) { return static_cast<double>(size_of(accumulator(dtype))) / 4; }
+
+// What a tiny kernel's block may stage. Eight of them share a multiprocessor, so some load while others compute.
+constexpr int64_t tiny_elements(Dtype dtype) { return int64_t{26} * 1024 / size_of(accumulator(dtype)); }
+
+// A staged matrix's elements. Either axis may be the padded one, depending on the operand's order.
+constexpr int64_t padded_area(int64_t a, int64_t b) { return std::max((a | 1) * b, a * (b | 1)); }
+
 double stream_cost(double bytes, const Target& target);
+
+// The bytes of the 32-byte sectors that a kernel of ours touches. Its threads may lie `along_batch` too.
+double bytes_moved(const Product& p, bool along_batch);
+
+// One of our kernels, which keeps a multiprocessor busy for this many cycles while the GPU moves these bytes.
+double kernel_cost(double cycles, double bytes, const Target& target);
+
+// The passes around such a kernel: copying an addend into the result, and adding partial sums.
+double finishing_cost(const Plan& plan, const Target& target);
 
 double packing_cost(const Packing& packing, Dtype dtype, const Target& target);
 

@@ -4,8 +4,8 @@
 #include <cublasLt.h>
 #include <cublas_v2.h>
 
+#include "strided/gemm/joint.h"
 #include "strided/gemm/operands.h"
-#include "strided/gemm/plan.h"
 #include "strided/launch.h"
 
 namespace strided::gemm {
@@ -14,9 +14,16 @@ void run_reference(const Plan& plan, const Operands& operands, cudaStream_t stre
 void run_tiny(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_dots(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_mma(const Plan& plan, const Operands& operands, cudaStream_t stream);
+void run_wgmma(const Plan& plan, const Operands& operands, cudaStream_t stream);
+
+namespace joint {
+void run_tiny(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
+void run_wgmma(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
+}  // namespace joint
 
 // The compute capability that the current GPU's kernels were compiled for.
 int mma_capability();
+bool has_wgmma();
 
 // `handle` is already bound to the stream. `pointers` is scratch of pointer_bytes(plan).
 void run_blas(const Plan& plan, const Operands& operands, cublasHandle_t handle, void** pointers, cudaStream_t stream);
@@ -30,15 +37,14 @@ struct LtContext {
 };
 
 // C = alpha * A B + bias. Returns false, having launched nothing, if cuBLASLt has no kernel for the plan.
-bool run_blas_with_bias(const Plan& plan, const Operands& operands, const void* bias, const LtContext& context,
-                        cudaStream_t stream);
+bool run_blas_with_bias(const Plan& plan, const Operands& operands, const LtContext& context, cudaStream_t stream);
 
 // Writes the addresses of every A, then every B, then every C of a batch.
 void fill_pointers(const Axes<3>& batch, const std::array<const void*, 3>& bases, const std::array<int64_t, 3>& widths,
                    void** pointers, cudaStream_t stream);
 
-// C = alpha * (the plan's partial sums, which are at A) + beta * C.
-void add_partials(const Plan& plan, const Operands& operands, cudaStream_t stream);
+// C = alpha * (the dense partial sums, which are at A) + beta * C. The axes have C's strides and a partial sum's.
+void add_partials(const Axes<2>& axes, int64_t parts, Dtype dtype, const Operands& operands, cudaStream_t stream);
 
 // Copies from stride `from` of each axis to the other stride, if the innermost axis is a contiguous line on both
 // sides. The lines may start at any element.

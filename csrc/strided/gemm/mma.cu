@@ -11,6 +11,7 @@ using namespace mma;
 template <class T>
 struct Params {
   Typed<T> io;
+  const T* bias;
   Indexer<3> batch;
   Indexer<2> runs;  // the sum's outer axes
   Lines lines[3];
@@ -102,7 +103,7 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(con
     for (int i = 0; i < S::kWarpRows / 8; ++i) {
 #pragma unroll
       for (int j = 0; j < S::kWarpColumns / 8; ++j) {
-        const float* pair = sums[i / 2][j] + i % 2 * 2;
+        float* pair = sums[i / 2][j] + i % 2 * 2;
         visit(warp_row + 8 * i + lane / 4, warp_column + 8 * j + lane % 4 * 2, pair[0], pair[1]);
       }
     }
@@ -124,10 +125,17 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(con
   }
   __syncthreads();
   T* tile = shared_memory<T>();
+  float alpha = p.io.alpha;
+  if (p.bias != nullptr) {
+    for_each_pair([&](int, int column, float& first, float& second) {
+      first = alpha * first + widen(column < columns ? p.bias[first_column + column] : T{});
+      second = alpha * second + widen(column + 1 < columns ? p.bias[first_column + column + 1] : T{});
+    });
+    alpha = 1;
+  }
   if (has_work) {
     for_each_pair([&](int row, int column, float first, float second) {
-      store_vectors(tile + row * pitch_of(kSide) + column,
-                    {narrow<T>(p.io.scaled(first)), narrow<T>(p.io.scaled(second))});
+      store_vectors(tile + row * pitch_of(kSide) + column, {narrow<T>(alpha * first), narrow<T>(alpha * second)});
     });
   }
   __syncthreads();
@@ -160,6 +168,7 @@ void run_as(const Plan& plan, const Operands& operands, cudaStream_t stream) {
   const int64_t down = ceil_div(m.size, plan.tile), across = ceil_div(n.size, plan.tile);
   const int64_t stretches = std::max<int64_t>(plan.partials, 1), per_run = ceil_div(k.size, kMmaDepth);
   const Params<T> p{Typed<T>(operands),
+                    static_cast<const T*>(operands.bias),
                     Indexer<3>(core.batch),
                     Indexer<2>(project(rest(core.k), A, B)),
                     {layout.along_k[A] ? lines(A, m, k) : lines(A, k, m),

@@ -1,6 +1,8 @@
 // Tiles of 16-bit elements: moving them between global and shared memory, and feeding them to the tensor cores.
 #pragma once
 
+#include <tuple>
+
 #include "strided/device/span.cuh"
 
 namespace strided::gemm::mma {
@@ -81,7 +83,8 @@ template <int kLines, int kLength, int kThreads>
 STRIDED_INLINE void store_tile(Bits* global, const Bits* tile, const Lines& g, int lines, int length) {
   with_width(g.width, [&](auto width) {
     using Mine = Share<kLines, kLength, kThreads, width()>;
-    using Piece = Vector<Bits, width()>;
+    // The compiler may split a store of an array of Bits.
+    using Piece = std::tuple_element_t<log2_of(width()), std::tuple<Bits, uint32_t, uint2, uint4>>;
     const Mine mine;
     const int room = mine.room(lines, length);
     Bits* to = global + mine.start(g);

@@ -11,6 +11,7 @@ struct Operands {
   void* c = nullptr;
   std::complex<double> alpha = 1;
   std::complex<double> beta = 0;  // C is not read if this is 0
+  const void* bias = nullptr;     // added to every row, by the routes that take Addend::row
 };
 
 }  // namespace strided::gemm

@@ -19,32 +19,25 @@ int64_t use_partials(Plan& plan, int64_t parts) {
 
 namespace {
 
-std::optional<Plan> plan_small(const Product& product, const Target& target) {
-  // A batch of long dots has too few results for the tiny route's threads.
-  const bool dots_first = product.m.empty() && product.n.empty() && count(product.k) >= 16;
-  std::optional<Plan> chosen = dots_first ? plan_dots(product, target) : std::nullopt;
-  if (!chosen) chosen = plan_tiny(product, target);
-  return chosen ? chosen : plan_dots(product, target);
+std::optional<Plan> faster(std::optional<Plan> a, std::optional<Plan> b) {
+  return b && (!a || b->microseconds < a->microseconds) ? std::move(b) : std::move(a);
+}
+
+std::optional<Plan> plan_small(const Product& p, const Target& target) {
+  return faster(plan_tiny(p, target), plan_dots(p, target));
 }
 
 std::optional<Plan> plan_fastest(const Product& p, const Target& target, const Sharing& sharing) {
-  std::optional<Plan> small = plan_small(p, target);
-  if (small && !target.cuda) return small;
-  std::optional<Plan> blas = plan_blas(p, target, sharing);
-  if (blas && blas->direct && target.cuda) {
-    // A few small matrices cost only the launch and one pass through a kernel, and cuBLAS's is shorter.
-    const int64_t elements = count(p.batch) * (count(p.m) + count(p.n)) * count(p.k) + p.outputs();
-    if (count(blas->core.batch) <= int64_t{2} * target.processors && elements <= 1 << 18 && count(p.k) <= 1024)
-      return blas;
-    // Aligned half types reach memory speed on the tensor cores, unless most of each tile would be empty.
-    const int64_t m = count(blas->core.m);
-    const int64_t n = count(blas->core.n);
-    const bool fills_tiles = n >= 256 || (std::max(m, n) >= 64 && std::min(m, n) >= 16);
-    if (blas->aligned && (!small || (is_half(p.dtype) && fills_tiles))) return blas;
+  if (!target.cuda) {
+    const std::optional<Plan> loops = plan_tiny(p, target);
+    return loops ? loops : plan_blas(p, target, sharing);
   }
-  if (small) return small;
-  std::optional<Plan> mma = plan_mma(p, target);
-  return mma && (!blas || mma->microseconds < blas->microseconds) ? mma : blas;
+  std::optional<Plan> blas = plan_blas(p, target, sharing);
+  // cuBLAS is at its best on aligned matrices that fill its tiles.
+  if (blas && blas->direct && blas->aligned && std::min(count(blas->core.m), count(blas->core.n)) >= 64) return blas;
+  const std::optional<Plan> ours = faster(plan_small(p, target), faster(plan_mma(p, target), plan_wgmma(p, target)));
+  // A direct call is what torch makes, so a kernel of ours has to beat it by more than the estimates' usual error.
+  return ours && (!blas || ours->microseconds < blas->microseconds * (blas->direct ? 0.8 : 1)) ? ours : blas;
 }
 
 }  // namespace
@@ -53,21 +46,25 @@ Plan plan(Product product, const Target& target, const Sharing& sharing) {
   product.collapse_axes();
   std::optional<Plan> chosen;
   if (target.routes == Routes::all) chosen = plan_fastest(product, target, sharing);
-  if (target.routes == Routes::kernels) chosen = plan_mma(product, target);
+  if (target.routes == Routes::kernels) chosen = plan_wgmma(product, target);
+  if (target.routes == Routes::mma || (target.routes == Routes::kernels && !chosen)) chosen = plan_mma(product, target);
   if (target.routes == Routes::kernels && (!chosen || count(product.k) <= 8)) {
     if (auto small = plan_small(product, target)) chosen = std::move(small);
   }
   if (!chosen && target.routes != Routes::reference) chosen = plan_blas(product, target, sharing);
   if (!chosen) chosen.emplace().core = product;
-  if (chosen->route != Route::blas && product.addend == Addend::row) chosen->core.addend = Addend::result;
+  // The tensor-core kernels find a bias at the offset of the result's column.
+  const bool takes_bias = (chosen->route == Route::mma || chosen->route == Route::wgmma) && !chosen->transposed &&
+                          chosen->partials == 0 && product.n.size() == 1 && product.n[0].stride[C] == 1;
+  if (chosen->route != Route::blas && product.addend == Addend::row && !takes_bias)
+    chosen->core.addend = Addend::result;
   return *chosen;
 }
 
 Summary summarize(const Plan& plan, const std::array<const char*, 3>& names, const Sharing& sharing) {
-  constexpr const char* kRouteNames[] = {"blas", "tiny", "dots", "mma", "reference"};
   Product core = plan.core;
   if (plan.transposed) core.transpose();
-  Summary summary{kRouteNames[static_cast<int>(plan.route)], ""};
+  Summary summary{name_of(plan.route), ""};
   std::string& text = summary.detail;
   text =
       "batch=" + describe(core.batch) + " m=" + describe(core.m) + " n=" + describe(core.n) + " k=" + describe(core.k);

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "strided/gemm/hopper/blocking.h"
 #include "strided/gemm/product.h"
 
 namespace strided::gemm {
@@ -12,8 +13,14 @@ enum class Route : uint8_t {
   tiny,       // many small matrices, or many rows times a small matrix, staged in shared memory
   dots,       // a small result and a long sum, accumulated in registers
   mma,        // half types on the tensor cores, at any alignment and with a sum over several axes
+  wgmma,      // the same for larger matrices, with Hopper's instructions; tiles also cross M and N axes
   reference,  // one thread per element of the result
 };
+
+inline const char* name_of(Route route) {
+  constexpr const char* kNames[] = {"blas", "tiny", "dots", "mma", "wgmma", "reference"};
+  return kNames[static_cast<int>(route)];
+}
 
 // Partial sums stay within this much scratch, so that they stay in the cache and a shared operand's gradient
 // is never expanded.
@@ -54,10 +61,11 @@ struct Plan {
   // tiny: a block takes `items` matrices, or `rows` rows of one; a thread takes a square of side `tile`.
   // dots: `lanes` threads share `terms` terms of such a square.
   // mma: a block takes a square of side `tile`, over `terms` slices of the sum.
+  // wgmma: `items` blocks take tiles of 128 rows by `tile` columns in turn, each over `terms` slices.
   int items = 1, rows = 1, tile = 1, lanes = 1;
   int64_t terms = 0;
 
-  double microseconds = 0;  // blas and mma: the estimate that it was chosen by
+  double microseconds = 0;  // the estimate that it was chosen by
   bool direct = false;      // blas: one call, with no copy
   bool aligned = false;     // blas: on lines that start and end on 16 bytes
 };
@@ -72,6 +80,16 @@ struct MmaLayout {
 
   std::array<bool, 2> along_k{};  // whether A and B are nearer to contiguous along the sum
   std::array<int, 3> width{};     // elements per access
+};
+
+// How the wgmma route cuts a core into tiles of `tile` columns, and moves them.
+struct TileLayout {
+  TileLayout(const Product& core, int tile);
+
+  std::array<hopper::Side, 3> sides;
+  int64_t m_run, n_run, k_run;
+  int64_t down, across, slices;
+  hopper::Memory memory;
 };
 
 // Scratch for the pointer arrays of a BLAS batch that has several axes.
@@ -95,6 +113,7 @@ Summary summarize(const Plan& plan, const std::array<const char*, 3>& names, con
 // Each route's planner. They take collapsed axes and return nothing if the route does not apply.
 std::optional<Plan> plan_blas(const Product& product, const Target& target, const Sharing& sharing);
 std::optional<Plan> plan_mma(const Product& product, const Target& target);
+std::optional<Plan> plan_wgmma(const Product& product, const Target& target);
 std::optional<Plan> plan_tiny(Product product, const Target& target);
 std::optional<Plan> plan_dots(Product product, const Target& target);
 

@@ -14,14 +14,6 @@ struct Shape {
 constexpr Shape kShapes[] = {
     {&Product::m, &Product::k, C, B}, {&Product::k, &Product::n, A, C}, {&Product::m, &Product::n, A, B}};
 
-int64_t least_stride(const Axes<3>& axes, int operand) {
-  int64_t least = INT64_MAX;
-  for (const auto& axis : axes) {
-    if (axis.stride[operand] != 0) least = std::min(least, axis.stride[operand]);
-  }
-  return least;
-}
-
 // The group along which an operand is nearest to contiguous, then its other one.
 using Group = Axes<3> Product::*;
 std::array<Group, 2> storage_order(const Product& p, int operand) {

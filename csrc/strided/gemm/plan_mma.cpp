@@ -27,28 +27,15 @@ double estimate(const Plan& plan, const Target& target) {
   };
   const double fetched = 2 * (mean(m, plan.tile) + mean(n, plan.tile)) * mean(first(p.k).size, kMmaDepth);
   const double slice = std::max(large ? 1600.0 : 250.0, fetched / 24) + moving(A) + moving(B);
-  const bool direct = plan.partials != 0 || p.addend != Addend::none;
-  const double block =
-      200 + (large ? 4 : 1) * (direct ? 500 : 50) + (direct ? 0 : moving(C)) + slice * static_cast<double>(plan.terms);
+  const bool direct = plan.partials != 0 || p.addend == Addend::result;
+  const double block = 200 + (large ? 4 : 1) * (direct ? 500 : 50) + (direct ? 0 : (large ? 4 : 1) * moving(C)) +
+                       slice * static_cast<double>(plan.terms);
   const auto blocks = static_cast<double>(count(p.batch) * ceil_div(m, plan.tile) * ceil_div(n, plan.tile) *
                                           std::max<int64_t>(plan.partials, 1));
   // A multiprocessor needs this many blocks to hide their waits.
   const double resident = large ? 2 : 4;
-  const double compute = block * std::max(resident, blocks / target.processors) / 1750;
-
-  const std::array<int64_t, 3> elements{m * count(p.k), n * count(p.k), m * n};
-  const Axis<3> lines[] = {first(layout.along_k[A] ? p.k : p.m), first(layout.along_k[B] ? p.k : p.n), first(p.n)};
-  double bytes = 0;
-  for (int operand : {A, B, C}) {
-    // A strided or very short line wastes the rest of each 32-byte sector.
-    const int64_t waste = std::clamp<int64_t>(lines[operand].size > 1 ? lines[operand].stride[operand] : 16, 1, 16);
-    bytes += matrices_read(p.batch, operand) * static_cast<double>(2 * elements[operand] * waste);
-  }
-  const double memory = stream_cost(bytes, target);
-  const double extra = plan.partials != 0 ? stream_cost(8.0 * static_cast<double>(plan.partials * p.outputs()), target)
-                       : p.addend != Addend::none ? stream_cost(4.0 * static_cast<double>(p.outputs()), target)
-                                                  : 0;
-  return std::max(compute, memory) + 0.2 * std::min(compute, memory) + extra;
+  const double cycles = block * std::max(resident, blocks / target.processors);
+  return kernel_cost(cycles, bytes_moved(p, false), target) + finishing_cost(plan, target);
 }
 
 void split_sum(Plan& plan, const Target& target) {

@@ -1,5 +1,5 @@
 // Plans for the two routes that take what is too small for a BLAS tile: tiny and dots.
-#include "strided/gemm/plan.h"
+#include "strided/gemm/cost.h"
 
 namespace strided::gemm {
 namespace {
@@ -20,23 +20,54 @@ Plan single_matrix(Route route, Product product) {
   return plan;
 }
 
-// Multiply-adds per element moved.
-double intensity(const Product& p) {
-  const auto m = static_cast<double>(count(p.m));
-  const auto n = static_cast<double>(count(p.n));
-  const auto k = static_cast<double>(count(p.k));
-  return m * n * k / (m * k + k * n + m * n);
+// Cycles are a multiprocessor's.
+double estimate_tiny(const Plan& plan, const Target& target) {
+  const Product& p = plan.core;
+  const int64_t n = count(p.n);
+  const int64_t k = count(p.k);
+  const Axes<3> matrices[] = {join(p.m, p.k), join(p.k, p.n), join(p.m, p.n)};
+  const int64_t elements[] = {plan.rows * k, k * n, plan.rows * n};
+  double staging = 0;
+  for (int operand : {A, B, C}) {
+    const Axes<3> staged = plan.items > 1 ? join(matrices[operand], {first(p.batch)}) : matrices[operand];
+    const Axes<1> own = collapse(project(staged, operand), 0);
+    const bool span = own.empty() || (own.size() == 1 && own[0].stride[0] == 1);
+    staging += static_cast<double>(plan.items * elements[operand]) * (span ? 0.22 : 0.67);
+  }
+  const int64_t squares = plan.items * ceil_div(plan.rows, plan.tile) * ceil_div(n, plan.tile);
+  const double per_warp =
+      (static_cast<double>(k) + 3.5) * (plan.tile == 4 ? 9.4 : 1) * words_of(p.dtype) * (is_complex(p.dtype) ? 1.8 : 1);
+  const auto blocks = static_cast<double>(ceil_div(count(p.batch), plan.items) * ceil_div(count(p.m), plan.rows));
+  const double block = 80 + staging + static_cast<double>(ceil_div(squares, 32)) * per_warp;
+  const double alone = 2.25 * (staging + static_cast<double>(4 * ceil_div(squares, 128)) * per_warp);
+  return kernel_cost(alone + block * blocks / target.processors, bytes_moved(p, true), target) +
+         finishing_cost(plan, target);
+}
+
+double estimate_dots(const Plan& plan, int64_t squares, const Target& target) {
+  const Product& p = plan.core;
+  const double sums = plan.tile * plan.tile * words_of(p.dtype);
+  const auto loads = [&](int operand, const Axes<3>& group) {
+    const bool coalesced = first(p.k).stride[operand] == 1 && plan.lanes >= 4;
+    return static_cast<double>(std::min<int64_t>(count(group), plan.tile)) * (coalesced ? 0.3 : 1.3);
+  };
+  const auto terms = static_cast<double>(ceil_div(std::min(plan.terms, count(p.k)), plan.lanes));
+  const auto warps = static_cast<double>(ceil_div(squares * std::max<int64_t>(plan.partials, 1) * plan.lanes, 32));
+  const double warp =
+      380 + terms * (loads(A, p.m) + loads(B, p.n) + 2.3 * sums) + 0.43 * sums * (1 + log2_of(plan.lanes));
+  const double alone = terms * (sums > 16 ? 1130 : 670) + 58 * sums;
+  return kernel_cost(alone + warp * warps / target.processors, bytes_moved(p, true), target) +
+         finishing_cost(plan, target);
 }
 
 }  // namespace
 
 std::optional<Plan> plan_tiny(Product product, const Target& target) {
   if (product.k.size() > 1) return std::nullopt;
-  // Past this the kernel waits for shared memory rather than for global memory. It is judged on the folded
-  // product, because a broadcast axis gives BLAS reuse that this kernel does not have.
-  const bool wide = size_of(product.dtype) >= 8;
-  const double limit = is_half(product.dtype) ? 5.5 : wide ? 6 : 7.5;
-  if (target.routes != Routes::kernels && intensity(product) > limit) return std::nullopt;
+  // This is the folded product, because a broadcast axis gives BLAS reuse that this kernel does not have.
+  if (target.routes != Routes::kernels &&
+      intensity(count(product.m), count(product.n), count(product.k)) > (target.cuda ? 16 : 6))
+    return std::nullopt;
 
   Plan plan = single_matrix(Route::tiny, std::move(product));
   const Product& p = plan.core;
@@ -48,12 +79,8 @@ std::optional<Plan> plan_tiny(Product product, const Target& target) {
     return (m * n * k <= 256 || p.outputs() * k <= 1024) && !is_half(p.dtype) ? std::optional(plan) : std::nullopt;
   if (k > 64 || n > 1024 || p.batch.size() > kMaxRank) return std::nullopt;
 
-  // Eight blocks of this size share a multiprocessor, so some load while others compute.
-  constexpr int64_t kSharedBytes = int64_t{26} * 1024;
-  const int64_t budget = kSharedBytes / size_of(accumulator(p.dtype));
-  // Either axis may be the padded one, depending on the operand's order.
-  const auto padded = [](int64_t a, int64_t b) { return std::max((a | 1) * b, a * (b | 1)); };
-  const auto footprint = [&](int64_t rows) { return padded(rows, k) + padded(k, n) + padded(rows, n); };
+  const int64_t budget = tiny_elements(p.dtype);
+  const auto footprint = [&](int64_t rows) { return padded_area(rows, k) + padded_area(k, n) + padded_area(rows, n); };
   // A small problem is spread thinly over the whole GPU, because its time is that of one block.
   const int64_t wanted_blocks = int64_t{2} * target.processors;
   const int64_t fair_rows =
@@ -63,21 +90,19 @@ std::optional<Plan> plan_tiny(Product product, const Target& target) {
     plan.items = static_cast<int>(std::min(budget / footprint(m), ceil_div(count(p.batch), wanted_blocks)));
     if (plan.items > 8) plan.items -= plan.items % 8;  // keeps each block's first element aligned
   } else {
-    const int64_t rows = std::min(fair_rows, (budget - padded(k, n)) / ((k | 1) + (n | 1)) - 1);
+    const int64_t rows = std::min(fair_rows, (budget - padded_area(k, n)) / ((k | 1) + (n | 1)) - 1);
     if (rows < 4) return std::nullopt;
     plan.rows = static_cast<int>(rows - rows % (rows >= 8 ? 8 : 4));
   }
   const int64_t squares = plan.items * ceil_div(plan.rows, 4) * ceil_div(n, 4);
   plan.tile = n > 1 && squares >= (n > 4 ? 16 : 48) ? 4 : 1;
+  plan.microseconds = estimate_tiny(plan, target);
   return plan;
 }
 
 std::optional<Plan> plan_dots(Product product, const Target& target) {
   // Each 4x4 square of the result reads its operands anew, so only a few squares stay at memory speed.
-  // cuBLAS catches up sooner in the types that it has tensor-core kernels for, if the sum is one axis.
-  const bool tensor_cores = is_half(product.dtype) || product.dtype == Dtype::f64;
-  const int64_t limit = target.routes == Routes::kernels ? 32 : tensor_cores && product.k.size() <= 1 ? 4 : 8;
-  if (!target.cuda || count(product.m) > limit || count(product.n) > limit) return std::nullopt;
+  if (!target.cuda || count(product.m) > 32 || count(product.n) > 32) return std::nullopt;
   Plan plan = single_matrix(Route::dots, std::move(product));
   const Product& p = plan.core;
   if (p.batch.size() + 2 > kMaxRank || p.k.size() > kMaxRank) return std::nullopt;
@@ -96,6 +121,7 @@ std::optional<Plan> plan_dots(Product product, const Target& target) {
   const int64_t grain = int64_t{plan.lanes} * 16;
   plan.terms = round_up(ceil_div(k, wanted), grain);
   if (plan.terms < k) use_partials(plan, ceil_div(k, plan.terms));
+  plan.microseconds = estimate_dots(plan, squares, target);
   return plan;
 }
 

@@ -15,6 +15,16 @@ inline void swap_operands(Axes<3>& axes) {
   for (auto& axis : axes) std::swap(axis.stride[A], axis.stride[B]);
 }
 
+// INT64_MAX if the operand moves along none of the axes.
+template <int N>
+int64_t least_stride(const Axes<N>& axes, int operand) {
+  int64_t least = INT64_MAX;
+  for (const auto& axis : axes) {
+    if (axis.stride[operand] != 0) least = std::min(least, axis.stride[operand]);
+  }
+  return least;
+}
+
 // How many of a group's axes a planner tries as the matrix's own.
 inline size_t choices(const Axes<3>& group) { return std::clamp<size_t>(group.size(), 1, kMaxRank); }
 

@@ -77,21 +77,27 @@ struct PartialParams {
   Typed<T> io;
   Indexer<2> result;
   int64_t outputs, parts;
-  int lanes;
+  int lane_bits;
 };
 
+// `lanes` threads share an output, and their neighbours take its neighbours.
 template <class T>
-__global__ void add_partials_kernel(const __grid_constant__ PartialParams<T> p) {
-  const int64_t output = global_thread() >> (p.lanes == 1 ? 0 : 5);
-  const int lane = threadIdx.x & (p.lanes - 1);
-  if (output >= p.outputs) return;
-  const Offsets<2> offsets = p.result(output);
+__global__ void __launch_bounds__(kFlatThreads) add_partials_kernel(const __grid_constant__ PartialParams<T> p) {
+  __shared__ Wide<T> sums[kFlatThreads];
+  const int across = kFlatThreads >> p.lane_bits, lanes = 1 << p.lane_bits, lane = threadIdx.x / across;
+  const int64_t output = int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
+  const bool live = output < p.outputs;
+  const Offsets<2> offsets = p.result(live ? output : 0);
   const auto* partial = reinterpret_cast<const Wide<T>*>(p.io.a) + offsets[1];
   Wide<T> sum{};
 #pragma unroll 8
-  for (int64_t part = lane; part < p.parts; part += p.lanes) sum += partial[part * p.outputs];
-  sum = sum_lanes(sum, p.lanes);
-  if (lane == 0) p.io.store(offsets[0], sum);
+  for (int64_t part = lane; part < p.parts; part += lanes) sum += partial[part * p.outputs];
+  if (lanes > 1) {
+    sums[threadIdx.x] = sum;
+    __syncthreads();
+    for (int other = 1; lane == 0 && other < lanes; ++other) sum += sums[threadIdx.x + other * across];
+  }
+  if (live && lane == 0) p.io.store(offsets[0], sum);
 }
 
 }  // namespace
@@ -105,11 +111,9 @@ void copy_lines(const Axes<2>& axes, int from, Dtype dtype, const void* source, 
                 cudaStream_t stream) {
   const int64_t width = size_of(dtype), line_bytes = axes[0].size * width;
   Axes<2> lines;
-  int64_t reach = line_bytes;
   auto starts = static_cast<int64_t>(reinterpret_cast<uintptr_t>(destination));
   for (const auto& axis : rest(axes)) {
     lines.push_back({axis.size, {axis.stride[from] * width, axis.stride[1 - from] * width}});
-    reach += (axis.size - 1) * lines.back().stride[0];
     starts |= lines.back().stride[1];
   }
   sort_by_stride(lines, 1);
@@ -121,7 +125,7 @@ void copy_lines(const Axes<2>& axes, int from, Dtype dtype, const void* source, 
                      Divisor64(slots),
                      line_bytes,
                      slots * count(lines),
-                     bytes + reach};
+                     bytes + reach(axes, from) * width};
   launch_flat(copy_lines_kernel, ceil_div(p.total_slots, kCopiesPerThread), stream, p);
 }
 
@@ -137,14 +141,14 @@ void fill_pointers(const Axes<3>& batch, const std::array<const void*, 3>& bases
   launch_flat(fill_pointers_kernel, p.total, stream, p);
 }
 
-void add_partials(const Plan& plan, const Operands& operands, cudaStream_t stream) {
-  const Packing& packing = *plan.packed[C];
-  // A thread per element reads coalesced, but few elements with many parts need a warp each to fill the chip.
-  const int lanes = plan.partials >= 32 && packing.elements <= 8192 ? 32 : 1;
-  dispatch_floating(plan.core.dtype, [&](auto zero) {
+void add_partials(const Axes<2>& axes, int64_t parts, Dtype dtype, const Operands& operands, cudaStream_t stream) {
+  // Few outputs with many parts need several threads each to fill the chip.
+  const int64_t outputs = count(axes);
+  const int64_t lanes = next_power_of_two(std::min({int64_t{32}, parts / 8, (int64_t{1} << 17) / outputs}));
+  dispatch_floating(dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_flat(add_partials_kernel<T>, packing.elements * lanes, stream,
-                {Typed<T>(operands), Indexer<2>(packing.axes), packing.elements, plan.partials, lanes});
+    launch_flat(add_partials_kernel<T>, outputs * lanes, stream,
+                {Typed<T>(operands), Indexer<2>(axes), outputs, parts, log2_of(lanes)});
   });
 }
 

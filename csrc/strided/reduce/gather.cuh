@@ -11,6 +11,7 @@
 
 #include "strided/device/index.cuh"
 #include "strided/device/span.cuh"
+#include "strided/device/unaligned.cuh"
 #include "strided/reduce/kernels.h"
 
 namespace strided::reduce {
@@ -31,9 +32,10 @@ struct GatherParams {
   Op op;
   const typename Op::Element* x;
   typename Op::State* partials;
-  Indexer<3> kept;     // X, DENSE, OUT; for columns, in units of a thread's width
+  Indexer<3> kept;     // X, DENSE, OUT
   Indexer<2> reduced;  // X, DENSE; for rows, without the line itself
   int64_t outputs, length, line;
+  const char* x_end;
   Plan plan;
   Divisor64 by_splits, per_line;
   int lane_bits;
@@ -41,7 +43,7 @@ struct GatherParams {
   bool whole_groups;  // rows: a result is one line of aligned groups
 
   STRIDED_INLINE void deliver(const typename Op::State& state, int64_t split, int64_t output, int64_t offset) const {
-    if (plan.splits == 1) return op.finish(state, offset);
+    if (plan.splits == 1 || plan.local) return op.finish(state, offset);
     partials[split * outputs + output] = state;
   }
 };
@@ -75,9 +77,9 @@ __global__ void __launch_bounds__(kThreads, 3) gather_rows_kernel(const __grid_c
   const bool live = output < p.outputs;
   const Offsets<3> base = p.kept(live ? output : 0);
   const int64_t begin = split * p.plan.stretch;
-  const int groups = live ? min(p.plan.stretch, p.plan.groups - begin) : 0;
-  const auto skew_of = [](const T* at) { return int(reinterpret_cast<uintptr_t>(at) % kVectorBytes / sizeof(T)); };
+  const int groups = live ? min(p.plan.stretch, p.plan.groups - begin) : 0;  // 0 or less past the end
 
+  let_next_kernel_start();
   auto state = p.op.start(base[OUT]);
   for (int round = 0; round < min(p.plan.stretch, p.plan.groups); round += kInFlight * lanes) {
     Group<T> values[kInFlight];
@@ -120,6 +122,14 @@ __global__ void __launch_bounds__(kThreads, 3) gather_rows_kernel(const __grid_c
     }
   }
   for (int distance = lanes / 2; distance > 0; distance /= 2) state = p.op.merge(state, shuffle_xor(state, distance));
+  if (p.plan.local) {
+    __shared__ typename Op::State states[kWarps];
+    const int warp = threadIdx.x / 32;
+    if (lane == 0) states[warp] = state;
+    __syncthreads();
+    if (split != 0) return;
+    for (int other = 1; other < p.plan.splits; ++other) state = p.op.merge(state, states[warp + other]);
+  }
   if (live && lane == 0) p.deliver(state, split, output, base[OUT]);
 }
 
@@ -152,25 +162,31 @@ __global__ void __launch_bounds__(kThreads) gather_short_rows_kernel(const __gri
   }
 }
 
-template <class Op, int V>
+template <class Op, int V, bool kSkewed = false>
 __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __grid_constant__ GatherParams<Op> p) {
   using T = typename Op::Element;
   const int across = kThreads >> p.lane_bits;
   int64_t block = blockIdx.x;
   const int64_t split = p.by_splits.split(block);
-  const int64_t team = block * across + (threadIdx.x & (across - 1));
-  const bool live = team * V < p.outputs;
-  const Offsets<3> base = p.kept(live ? team : 0);
+  int64_t line = block * across + (threadIdx.x & (across - 1));
+  const int64_t column = min(p.per_line.split(line) * V, p.line - V), output = line * p.line + column;
+  const bool live = output < p.outputs;
+  const Offsets<3> base = p.kept(live ? output : 0);
   const int64_t end = live ? min((split + 1) * p.plan.stretch, p.plan.groups) : 0;
 
+  let_next_kernel_start();
   typename Op::State states[V];
 #pragma unroll
   for (int v = 0; v < V; ++v) states[v] = p.op.start(base[OUT] + v * p.out_step);
   const auto take = [&](int64_t position, int valid, auto offsets_of) {
     T values[kGroup][V];
+    const auto row = [&](int i) { return p.x + base[X] + offsets_of(position + min(i, valid - 1))[X]; };
+    if constexpr (kSkewed) {
+      load_skewed(values, row, p.x_end);
+    } else {
 #pragma unroll
-    for (int i = 0; i < kGroup; ++i)
-      load_vectors(values[i], p.x + base[X] + offsets_of(position + min(i, valid - 1))[X]);
+      for (int i = 0; i < kGroup; ++i) load_vectors(values[i], row(i));
+    }
     if constexpr (Op::kMarks && V == kGroup) {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) {
@@ -198,7 +214,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __gri
 #pragma unroll
   for (int v = 0; v < V; ++v) {
     merge_down(p.op, states[v], across);
-    if (live && threadIdx.x < across) p.deliver(states[v], split, team * V + v, base[OUT] + v * p.out_step);
+    if (live && threadIdx.x < across) p.deliver(states[v], split, output + v, base[OUT] + v * p.out_step);
   }
 }
 
@@ -208,6 +224,7 @@ __global__ void __launch_bounds__(kThreads) merge_partials_kernel(const __grid_c
   const int64_t output = int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
   const bool live = output < p.outputs;
   const int64_t out = p.kept(live ? output : 0)[OUT];
+  wait_for_last_kernel();
   auto state = p.op.start(out);
 #pragma unroll 8
   for (int64_t split = threadIdx.x / across; split < (live ? p.plan.splits : 0); split += kThreads / across) {
@@ -260,17 +277,19 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
 
   const Axes<3> kept = project(r.kept, X, DENSE, OUT);
   const Axes<5> reduced = plan.route == Route::rows ? rest(r.reduced) : r.reduced;
+  const int64_t line = first(plan.route == Route::rows ? r.reduced : r.kept).size;
   GatherParams<Op> p{op,
                      x,
                      static_cast<typename Op::State*>(buffers.scratch),
-                     Indexer<3>(in_vectors(kept, plan.width)),
+                     Indexer<3>(kept),
                      Indexer<2>(project(reduced, X, DENSE)),
                      r.outputs(),
                      r.length(),
-                     first(r.reduced).size,
+                     line,
+                     reinterpret_cast<const char*>(x + reach(r.axes, X)),
                      plan,
                      Divisor64(plan.splits),
-                     Divisor64(std::max<int64_t>(1, plan.groups / count(reduced))),
+                     Divisor64(plan.route == Route::rows ? plan.groups / count(reduced) : ceil_div(line, plan.width)),
                      log2_of(plan.lanes),
                      first(kept).stride[OUT],
                      r.reduced.size() == 1 && r.x_has_vectors(kGroup)};
@@ -281,15 +300,18 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
            plan.rows * p.length * sizeof(T) + kVectorBytes, stream, p);
   } else {
     constexpr int kWidth = Op::kMarks ? kGroup : kPerVector<T>;
-    const auto kernel = plan.width > 1 ? gather_columns_kernel<Op, kWidth> : gather_columns_kernel < Op,
-               Op::kMarks ? kWidth : 1 > ;
-    launch(kernel, ceil_div(p.outputs / plan.width, kThreads / plan.lanes) * plan.splits, kThreads, 0, stream, p);
+    auto kernel = gather_columns_kernel<Op, kWidth>;
+    if constexpr (!Op::kMarks) kernel = plan.width == 1 ? gather_columns_kernel<Op, 1> : kernel;
+    if constexpr (!Op::kMarks && sizeof(T) <= 4)
+      kernel = plan.skewed ? gather_columns_kernel<Op, kWidth, true> : kernel;
+    launch(kernel, ceil_div(column_teams(r, plan), kThreads / plan.lanes) * plan.splits, kThreads, 0, stream, p);
   }
-  if (plan.splits == 1) return;
+  if (plan.splits == 1 || plan.local) return;
   const int64_t lanes = std::min<int64_t>(kThreads, next_power_of_two(ceil_div(plan.splits, 4)));
-  p.kept = Indexer<3>(kept);
   p.lane_bits = log2_of(lanes);
-  launch(merge_partials_kernel<Op>, ceil_div(p.outputs, kThreads / lanes), kThreads, 0, stream, p);
+  const int64_t blocks = ceil_div(p.outputs, kThreads / lanes);
+  if (plan.early) return launch_early(merge_partials_kernel<Op>, blocks, kThreads, stream, p);
+  launch(merge_partials_kernel<Op>, blocks, kThreads, 0, stream, p);
 }
 
 }  // namespace strided::reduce

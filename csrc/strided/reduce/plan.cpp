@@ -69,6 +69,7 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
     return *staged;
   }
   Plan plan;
+  plan.early = target.capability >= 90;
   plan.marks = marking && r.x_is_dense() && r.x_has_vectors(kGroup);
   const Axis<5> inner = first(r.axes);
   if (r.inner_is_reduced() && inner.stride[X] == 1 && inner.size >= kGroup) {
@@ -79,17 +80,31 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
     plan.groups = per_line * count(rest(r.reduced));
     plan.lanes = static_cast<int>(std::min<int64_t>(32, next_power_of_two(ceil_div(plan.groups, in_flight))));
     split(plan, r.outputs(), 2 * in_flight, wanted_threads(target, 64));
+    // A second kernel takes longer than a second round of reads.
+    if (plan.lanes == 32 && plan.groups > 32 * in_flight && (plan.splits > 1 || r.outputs() <= target.processors) &&
+        plan.splits <= 2 * kWarps) {
+      plan.local = true;
+      plan.splits = std::min<int64_t>(
+          kWarps,
+          next_power_of_two(r.outputs() <= target.processors ? ceil_div(plan.groups, 32 * in_flight) : plan.splits));
+      plan.stretch = round_up(ceil_div(plan.groups, plan.splits), plan.lanes);
+    }
     return plan;
   }
 
   plan.route = Route::columns;
   plan.marks = plan.marks && !r.inner_is_reduced();
   const int64_t vector = plan.marks ? kGroup : kVectorBytes / width;
-  plan.width = static_cast<int>(!r.inner_is_reduced() && r.x_has_vectors(vector) ? vector : 1);
+  const bool aligned = !r.inner_is_reduced() && r.x_has_vectors(vector);
+  // Shifting pays only for narrow types, whose single elements leave most of a warp's access unused.
+  plan.skewed = !aligned && !r.inner_is_reduced() && inner.stride[X] == 1 && width <= 4 && inner.size >= vector &&
+                count(r.axes) >= 1 << 18;
+  plan.width = static_cast<int>(aligned || plan.skewed ? vector : 1);
   plan.groups = ceil_div(r.length(), kGroup);
-  const int64_t teams = r.outputs() / plan.width;
+  const int64_t teams = column_teams(r, plan);
   // A warp reads whole lines if it can lie along the innermost axis. If that is too short, it also goes down.
-  const int64_t across = r.inner_is_reduced() ? 1 : std::min<int64_t>(32, next_power_of_two(inner.size / plan.width));
+  const int64_t across =
+      r.inner_is_reduced() ? 1 : std::min<int64_t>(32, next_power_of_two(ceil_div(inner.size, plan.width)));
   const int64_t threads = wanted_threads(target, kGroup * std::min<int64_t>(plan.width * width, kVectorBytes));
   const int64_t wanted = std::max(32 / across, next_power_of_two(ceil_div(threads * 3 / 4, teams)));
   plan.lanes = static_cast<int>(std::min({wanted, kThreads / across, next_power_of_two(ceil_div(plan.groups, 2))}));
@@ -121,7 +136,7 @@ Plan plan_spread(const Reduction& r, const Target& target) {
 Summary summarize(const Reduction& r, const Plan& plan) {
   constexpr const char* kRouteNames[] = {"rows", "short_rows", "columns", "reference", "loops"};
   std::string text = "kept=" + describe(r.kept) + " reduced=" + describe(r.reduced);
-  if (plan.splits > 1) text += ", " + std::to_string(plan.splits) + " partial results";
+  if (scratch_bytes(r, plan) != 0) text += ", " + std::to_string(plan.splits) + " partial results";
   return {kRouteNames[static_cast<int>(plan.route)], text, 0, scratch_bytes(r, plan)};
 }
 

@@ -21,10 +21,10 @@ struct Params {
 
 template <class T, int V, class Share>
 STRIDED_INLINE void store_selected(T* to, Share share_if_selected) {
-  Vector<T, V> vector;
+  T values[V];
 #pragma unroll
-  for (int v = 0; v < V; ++v) vector.at[v] = share_if_selected(v);
-  *reinterpret_cast<Vector<T, V>*>(to) = vector;
+  for (int v = 0; v < V; ++v) values[v] = share_if_selected(v);
+  store_vectors(to, values);
 }
 
 template <class T>

@@ -50,25 +50,31 @@ struct Sum {
   }
 };
 
-template <class T>
+struct DeepIndexer {
+  Nest<1> nest;
+  int rank;
+
+  STRIDED_INLINE Offsets<1> operator()(int64_t position) const { return nest(0, rank, position); }
+};
+
+template <class T, class Index>
 struct MarkParams {
   const T* x;
   uint8_t* record;
-  Nest<1> nest;
-  int rank;
+  Index axes;
   int64_t elements;
 };
 
 // A warp takes 32 consecutive elements at a time, and its vote is four bytes of the record.
-template <class T>
-__global__ void __launch_bounds__(kFlatThreads) mark_nans_kernel(const __grid_constant__ MarkParams<T> p) {
+template <class T, class Index>
+__global__ void __launch_bounds__(kFlatThreads) mark_nans_kernel(const __grid_constant__ MarkParams<T, Index> p) {
   const int lane = threadIdx.x % 32;
   const int64_t start = (global_thread() - lane) * kGroup;
   Group<T> values;
 #pragma unroll
   for (int u = 0; u < kGroup; ++u) {
     const int64_t element = start + 32 * u + lane;
-    values[u] = element < p.elements ? p.x[p.nest(0, p.rank, element)[0]] : T{};
+    values[u] = element < p.elements ? p.x[p.axes(element)[0]] : T{};
   }
   unsigned mine = 0;
 #pragma unroll
@@ -98,9 +104,11 @@ void mark_nans(const Reduction& r, const Buffers& buffers, cudaStream_t stream) 
   const Axes<1> axes = project(r.axes, X);
   dispatch_floating(r.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_flat(mark_nans_kernel<T>, ceil_div(count(axes), kGroup), stream,
-                {static_cast<const T*>(buffers.x), static_cast<uint8_t*>(buffers.record), Nest<1>(axes),
-                 static_cast<int>(axes.size()), count(axes)});
+    const auto run = [&](auto index) {
+      launch_flat(mark_nans_kernel<T, decltype(index)>, ceil_div(count(axes), kGroup), stream,
+                  {static_cast<const T*>(buffers.x), static_cast<uint8_t*>(buffers.record), index, count(axes)});
+    };
+    axes.size() <= kMaxRank ? run(Indexer<1>(axes)) : run(DeepIndexer{Nest<1>(axes), static_cast<int>(axes.size())});
   });
 }
 

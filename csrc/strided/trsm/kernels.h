@@ -7,11 +7,13 @@
 namespace strided::trsm {
 
 void run_threads(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
+void run_streams(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
 void run_lanes(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
 void run_panels(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
 void run_reference(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
 
 // DM from X and Y, with zeros outside the triangle; or only those zeros.
 void run_outer(const System& core, const Buffers& buffers, bool only_zeros, cudaStream_t stream);
+void run_triangle(const System& core, const Buffers& buffers, int64_t stretches, cudaStream_t stream);
 
 }  // namespace strided::trsm

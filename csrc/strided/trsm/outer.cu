@@ -1,26 +1,15 @@
 // The matrix's gradient for a few columns, where writing it is the whole cost. A block takes a 64x64 tile.
 #include "strided/device/span.cuh"
-#include "strided/trsm/lower.cuh"
+#include "strided/trsm/gradient.cuh"
 
 namespace strided::trsm {
 namespace {
 
 constexpr int kSide = 64, kRows = 8, kDepth = 16;
 
-// out[r, q] = -sum(u[r] v[q]), with q the contiguous index.
 template <class T>
-struct Params {
-  struct Factor {
-    const T* data;
-    int64_t row, column;
-    bool conj;
-  } factors[2];
-  T* out;
-  Indexer<3> batch;  // u, v, out
-  int64_t r_stride, q_stride;
-  Divisor32 tiles;
-  int n, columns;  // with no columns, the triangle is left as it is
-  bool lower, unit;
+struct Params : OuterSum<T> {
+  int columns;  // with none, the triangle is left as it is
 };
 
 template <class T>
@@ -30,8 +19,7 @@ __global__ void __launch_bounds__(256) outer_kernel(const __grid_constant__ Para
   const int first_q = p.tiles.split(system) * kSide, first_r = p.tiles.split(system) * kSide;
   const Offsets<3> base = p.batch(system);
   const int lane = threadIdx.x % 32, rows = threadIdx.x / 32 * kRows;
-  const auto crosses = [&](int r, int height, int q, int width) { return p.lower ? r + height > q : q + width > r; };
-  const bool touches = crosses(first_r, kSide, first_q, kSide);
+  const bool touches = p.touches(first_r, kSide, first_q, kSide);
 
   T sums[kRows][2] = {};
   for (int start = 0; touches && start < p.columns; start += kDepth) {
@@ -57,10 +45,10 @@ __global__ void __launch_bounds__(256) outer_kernel(const __grid_constant__ Para
       load_vectors(u, &staged[0][c][rows]);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (!crosses(first_r + rows, kRows, first_q + 32 * half, 32)) continue;
-        const T v = conj_if(p.factors[1].conj, staged[1][c][lane + 32 * half]);
+        if (!p.touches(first_r + rows, kRows, first_q + 32 * half, 32)) continue;
+        const T v = conj_if(p.factors[1].operand == Y, staged[1][c][lane + 32 * half]);
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) sums[i][half] -= conj_if(p.factors[0].conj, u[i]) * v;
+        for (int i = 0; i < kRows; ++i) sums[i][half] -= conj_if(p.factors[0].operand == Y, u[i]) * v;
       }
     }
   }
@@ -82,27 +70,11 @@ __global__ void __launch_bounds__(256) outer_kernel(const __grid_constant__ Para
 }  // namespace
 
 void run_outer(const System& s, const Buffers& buffers, bool only_zeros, cudaStream_t stream) {
-  const Axis<5> column = first(s.columns);
-  const bool q_is_j = s.across.stride[DM] < s.rows.stride[DM];
-  const int u = q_is_j ? Y : X, v = q_is_j ? X : Y;
   const int64_t tiles = ceil_div(s.order(), kSide);
   dispatch_solvable(s.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const auto factor = [&](int operand) {
-      return typename Params<T>::Factor{static_cast<const T*>(operand == Y ? buffers.y : buffers.x),
-                                        s.rows.stride[operand], column.stride[operand], operand == Y};
-    };
     launch(outer_kernel<T>, count(s.batch) * tiles * tiles, 256, 0, stream,
-           {{factor(u), factor(v)},
-            static_cast<T*>(buffers.dm),
-            Indexer<3>(project(s.batch, u, v, DM)),
-            (q_is_j ? s.rows : s.across).stride[DM],
-            (q_is_j ? s.across : s.rows).stride[DM],
-            Divisor32(tiles),
-            static_cast<int>(s.order()),
-            only_zeros ? 0 : static_cast<int>(column.size),
-            q_is_j != s.upper,
-            s.unit});
+           {OuterSum<T>(s, buffers, kSide), only_zeros ? 0 : static_cast<int>(first(s.columns).size)});
   });
 }
 

@@ -54,6 +54,21 @@ bool plan_threads(Plan& plan, const Target& target) {
   return true;
 }
 
+bool plan_streams(Plan& plan, const Target& target) {
+  const System& s = plan.core;
+  const int64_t columns = count(s.columns);
+  // Nothing is staged, so neighbouring threads must write neighbouring elements. Reads are gathered by the cache.
+  if (!s.wants_gradient || s.order() > kStreamOrder || size_of(s.dtype) > 8 || columns < 1024 ||
+      first(s.columns).stride[X] != 1 || first(s.columns).size < 16)
+    return false;
+  plan.route = Route::streams;
+  plan.fused = true;
+  plan.threads = 128;
+  const int64_t per_thread = count(s.batch) * columns / (int64_t{4} * plan.threads * target.processors);
+  plan.columns = plan.threads * static_cast<int>(std::clamp<int64_t>(per_thread, 2, 32));
+  return true;
+}
+
 bool plan_lanes(Plan& plan) {
   const System& s = plan.core;
   if (s.order() <= 8 || s.order() > 32 || s.columns.size() > 1 || count(s.columns) > 4) return false;
@@ -112,7 +127,7 @@ Plan plan(System system, const Target& target) {
     plan.route = Route::vendor;
     return plan;
   }
-  if (!plan_lanes(plan) && !plan_threads(plan, target)) plan_panels(plan, target);
+  if (!plan_streams(plan, target) && !plan_lanes(plan) && !plan_threads(plan, target)) plan_panels(plan, target);
   return plan;
 }
 
@@ -121,11 +136,23 @@ Gradient plan_gradient(const System& core, const Target& target) {
     return Gradient::plain_product;
   // The kernel's tiles would be mostly empty.
   if (core.order() < 16 && count(core.batch) > target.processors) return Gradient::plain_product;
-  return core.columns.size() <= 1 && count(core.columns) <= 32 ? Gradient::outer : Gradient::product;
+  if (core.columns.size() <= 1 && count(core.columns) <= 32) return Gradient::outer;
+  // BLAS is faster on a large triangle, and in the types that it has tensor-core kernels for.
+  const bool fills_tiles =
+      core.order() > kTriangleSide / 4 && core.order() <= 256 && first(core.columns).size >= kTriangleDepth / 2;
+  const bool indexable = core.columns.size() <= kMaxRank && count(core.columns) < INT32_MAX / 2;
+  return core.dtype == Dtype::f32 && fills_tiles && indexable ? Gradient::triangle : Gradient::product;
+}
+
+int64_t triangle_stretches(const System& core, const Target& target) {
+  const int64_t side = ceil_div(core.order(), kTriangleSide);
+  const int64_t slices = ceil_div(first(core.columns).size, kTriangleDepth) * count(rest(core.columns));
+  const int64_t wanted = int64_t{3} * target.processors / (count(core.batch) * side * (side + 1) / 2);
+  return ceil_div(slices, ceil_div(slices, std::max<int64_t>(1, std::min(wanted, slices / 4))));
 }
 
 Summary summarize(const Plan& plan) {
-  constexpr const char* kRouteNames[] = {"threads", "lanes", "panels", "blocked", "reference", "vendor"};
+  constexpr const char* kRouteNames[] = {"threads", "streams", "lanes", "panels", "blocked", "reference", "vendor"};
   const System& s = plan.core;
   return {kRouteNames[static_cast<int>(plan.route)],
           "batch=" + describe(s.batch) + " order=" + std::to_string(s.order()) + " columns=" + describe(s.columns)};

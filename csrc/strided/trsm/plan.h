@@ -43,6 +43,7 @@ struct Buffers {
 
 enum class Route : uint8_t {
   threads,    // a thread per column, with the column in registers
+  streams,    // a backward pass over many columns of a low order: each thread keeps its share of DM in registers
   lanes,      // a lane per row, for very few columns
   panels,     // a block per tile of columns, streaming the matrix through shared memory
   blocked,    // two halves and a matrix product between them
@@ -51,6 +52,7 @@ enum class Route : uint8_t {
 };
 
 constexpr int kPanel = 16;
+constexpr int kStreamOrder = 8;
 
 struct Plan {
   Route route = Route::reference;
@@ -58,25 +60,31 @@ struct Plan {
   bool fused = false;  // the kernel forms DM too
   int threads = 0;     // per block
   int items = 1;       // threads: systems per block
-  int columns = 1;     // threads and panels: per block
+  int columns = 1;     // threads, streams and panels: per block
   int slices = 0;      // threads: if not 0, each block leaves a partial DM, summed over this many sets of its columns
   int64_t split = 0;   // blocked: the order of the leading half
 };
 
-// If the plan has slices, DM is this many dense copies of itself, to be summed.
+// If it is not 0, DM is this many dense copies of itself, to be summed.
 inline int64_t partial_gradients(const Plan& plan) {
-  return plan.slices == 0 ? 0 : ceil_div(count(plan.core.columns), plan.columns);
+  return plan.slices == 0 && plan.route != Route::streams ? 0 : ceil_div(count(plan.core.columns), plan.columns);
 }
 
 Plan plan(System system, const Target& target);
 
 // Who forms DM where the solve's kernel does not.
 enum class Gradient : uint8_t {
-  outer,         // our kernel
+  outer,         // our kernel for a few columns
+  triangle,      // our kernel for many, in fp32
   product,       // a matrix product, and our kernel zeroes the other triangle
   plain_product  // a matrix product, and ATen zeroes it
 };
 Gradient plan_gradient(const System& core, const Target& target);
+
+// The triangle kernel takes a tile of DM over slices of the columns. If they are split into several stretches, DM is
+// that many dense copies of itself, to be summed.
+constexpr int kTriangleSide = 64, kTriangleDepth = 16;
+int64_t triangle_stretches(const System& core, const Target& target);
 
 // Elements of shared memory per row of a system, in the panels route.
 constexpr int64_t panel_pitch(int64_t columns) { return columns < 4 ? columns : columns + 4; }

@@ -1,0 +1,105 @@
+// Runs both gradients of a product as one problem: describes it, plans it, and executes the plan.
+#include "strided/gemm/joint.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "ops/products/contract.h"
+#include "ops/support/planning.h"
+#include "strided/gemm/cost.h"
+
+#ifdef TORCHOPS_CUDA
+#include <c10/cuda/CUDAStream.h>
+
+#include "strided/gemm/kernels.h"
+#endif
+
+namespace torchops {
+namespace {
+
+using namespace strided;
+using namespace strided::gemm::joint;
+
+Gradients describe_gradients(const Backward& t, bool has_bias) {
+  Gradients p{*engine_type(t[G].tensor.scalar_type()), {}, Axes<5>(1), Axes<5>(1), Axes<5>(1), {}, has_bias};
+  Axes<5>* const rows[] = {&p.m, &p.m, &p.k, &p.m, &p.k};
+  Axes<5>* const columns[] = {&p.n, &p.k, &p.n, &p.k, &p.n};
+  for (const int i : {G, X, Y, DX, DY}) {
+    attach(rows[i]->front(), i, t[i].tensor, t[i].row_dim);
+    attach(columns[i]->front(), i, t[i].tensor, t[i].column_dim);
+    p.alignment[i] = alignment(t[i].tensor);
+  }
+  // An axis that one operand is broadcast along is more rows, or columns, of the other.
+  for (int64_t back = 1; back <= t[G].batch_rank(); ++back) {
+    Axis<5> axis;
+    for (const int i : {G, X, Y, DX, DY}) attach(axis, i, t[i].tensor, t[i].batch_rank() - back);
+    (axis.stride[DY] == 0 ? p.m : axis.stride[DX] == 0 ? p.n : p.batch).push_back(axis);
+  }
+  return p;
+}
+
+// A shared copy of g is counted twice here, but the products that need one are far slower than one pass.
+bool beats_separate_products(const Plan& plan, const Backward& t, const Target& target) {
+  const at::Tensor& g = t[G].tensor;
+  const double bias =
+      plan.core.has_bias ? gemm::stream_cost(static_cast<double>(g.numel() * g.element_size()), target) : 0;
+  const double separate =
+      plan_of(t[G], t[Y].adjoint(), t[DX]).microseconds + plan_of(t[X].adjoint(), t[G], t[DY]).microseconds;
+  return plan.microseconds < 0.9 * (separate + bias);
+}
+
+void report_plan(const Plan& plan) {
+  const Summary summary = summarize(plan);
+  report("dx", summary);
+  report("dy", {summary.route, "in the same kernel"});
+  if (plan.core.has_bias) report("dbias", {summary.route, "in the same kernel"});
+}
+
+#ifdef TORCHOPS_CUDA
+void execute(const Plan& plan, const Backward& t, const at::Tensor& dbias, std::complex<double> alpha) {
+  const at::Tensor& g = t[G].tensor;
+  const c10::DeviceGuard guard(g.device());
+  cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+  Buffers results{{}, address(dbias), alpha};
+  for (const int i : {G, X, Y, DX, DY}) results.data[i] = address(t[i].tensor);
+  if (plan.transposed) {
+    std::swap(results.data[X], results.data[Y]);
+    std::swap(results.data[DX], results.data[DY]);
+  }
+  const auto run = plan.route == gemm::Route::tiny ? run_tiny : run_wgmma;
+  if (plan.stretches == 1) return run(plan, results, stream);
+
+  const auto [for_dy, for_bias] = partial_elements(plan);
+  const at::Tensor scratch = at::empty({for_dy + for_bias}, g.options().dtype(at::toOpMathType(g.scalar_type())));
+  Buffers partials = results;
+  partials.data[DY] = scratch.data_ptr();
+  if (dbias.defined()) partials.dbias = static_cast<char*>(scratch.data_ptr()) + for_dy * scratch.element_size();
+  run(plan, partials, stream);
+  gemm::add_partials(plan.unpacking, plan.stretches, plan.core.dtype,
+                     {partials.data[DY], nullptr, results.data[DY], alpha}, stream);
+  if (dbias.defined())
+    gemm::add_partials({{dbias.numel(), {1, 1}}}, plan.stretches, plan.core.dtype,
+                       {partials.dbias, nullptr, results.dbias}, stream);
+}
+#endif
+
+}  // namespace
+
+bool contract_jointly(const Backward& matrices, const at::Tensor& dbias, std::complex<double> alpha) {
+  const at::Tensor& g = matrices[G].tensor;
+  if (g.is_cpu() || !needs_plan(g) || !needs_plan(matrices[X].tensor) || alpha == 0.0) return false;
+  if (std::any_of(matrices.begin(), matrices.end(),
+                  [](const Matrices& m) { return m.tensor.is_neg() || m.tensor.is_conj(); }))
+    return false;
+  const Target target = target_for(g);
+  const std::optional<Plan> chosen = plan(describe_gradients(matrices, dbias.defined()), target);
+  if (!chosen || (target.routes == Routes::all && !beats_separate_products(*chosen, matrices, target))) return false;
+  if (g.is_meta()) report_plan(*chosen);
+#ifdef TORCHOPS_CUDA
+  if (g.is_cuda()) execute(*chosen, matrices, dbias, alpha);
+#endif
+  return true;
+}
+
+}  // namespace torchops

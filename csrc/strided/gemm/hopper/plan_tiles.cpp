@@ -1,0 +1,142 @@
+// Plans for the wgmma route, with an estimate of their time to set against the other routes'.
+#include "strided/gemm/cost.h"
+
+namespace strided::gemm {
+
+using namespace hopper;
+
+namespace {
+
+// Each operand's groups: M, N and K are 0, 1 and 2.
+constexpr int kGroups[3][2] = {{0, 2}, {1, 2}, {0, 1}};
+
+// Multiprocessor cycles for one block of an operand, measured on an H100.
+double loading(Access access) {
+  return access == Access::boxes ? 0
+         : access == Access::by8 ? 450
+         : access == Access::by4 ? 650
+         : access == Access::by2 ? 1100
+                                 : 900;
+}
+
+double storing(const Plan& plan, Access access) {
+  if (plan.partials != 0) return 1500;
+  return (plan.core.addend != Addend::none ? 900 : 0) + (access == Access::spans ? 600
+                                                         : access == Access::by8 ? 700
+                                                                                 : 2100);
+}
+
+double estimate(const Plan& plan, const TileLayout& layout, const Target& target) {
+  const Product& p = plan.core;
+  const double blocks = plan.tile / static_cast<double>(kSide);
+  const double slice = std::max({std::array{500.0, 640.0, 1000.0, 1450.0}.at(plan.tile / kSide - 1),
+                                 2 * loading(layout.sides[A].access), blocks * loading(layout.sides[B].access)});
+  const int64_t tiles = count(p.batch) * layout.down * layout.across * std::max<int64_t>(plan.partials, 1);
+  const double tile = slice * static_cast<double>(plan.terms) + 500 + blocks * storing(plan, layout.sides[C].access);
+  const double cycles = 4000 + tile * static_cast<double>(ceil_div(tiles, target.processors));
+
+  const std::array<int64_t, 3> elements{count(p.m) * count(p.k), count(p.n) * count(p.k), count(p.m) * count(p.n)};
+  const Axes<3>* groups[] = {&p.m, &p.n, &p.k};
+  double bytes = 0;
+  for (int operand : {A, B, C}) {
+    // Lines that follow one another in memory share their sectors and pages.
+    const int along = layout.sides[operand].along;
+    const Axis<3> line = first(*groups[kGroups[operand][along]]);
+    const bool packed = first(*groups[kGroups[operand][1 - along]]).stride[operand] == line.size;
+    const double waste = line.stride[operand] != 1 ? 8 : packed ? 1 : 1 + 8.0 / static_cast<double>(line.size);
+    bytes += matrices_read(p.batch, operand) * 2 * static_cast<double>(elements[operand]) * waste;
+  }
+  return kernel_cost(cycles, bytes, target) + finishing_cost(plan, target);
+}
+
+// Splits the sum so that the tiles fill one wave.
+void split_sum(Plan& plan, const TileLayout& layout) {
+  const int64_t tiles = count(plan.core.batch) * layout.down * layout.across;
+  const int64_t parts = std::max<int64_t>(
+      1, std::min({plan.items / tiles, layout.slices / 8, kPartialBytes / (4 * plan.core.outputs())}));
+  plan.terms = ceil_div(layout.slices, parts);
+  if (plan.terms < layout.slices) use_partials(plan, ceil_div(layout.slices, plan.terms));
+}
+
+}  // namespace
+
+TileLayout::TileLayout(const Product& p, int tile) {
+  const Axes<3>* groups[] = {&p.m, &p.n, &p.k};
+  std::array<bool, 3> whole{};
+  for (int operand : {A, B, C}) {
+    const auto [rows, columns] = kGroups[operand];
+    Side& side = sides[operand] =
+        side_of(*groups[rows], *groups[columns], p.batch, operand, p.alignment[operand], operand == C);
+    if (operand == C) {
+      if (side.along == 0) side = {};
+      if (suits_spans(p.m, p.n, C, tile)) {
+        side.access = Access::spans;
+        whole[1] = true;
+      }
+      break;
+    }
+    const auto fills_blocks = [](const Axes<3>& group) {
+      return group.size() <= 1 || 8 * run_of(group, true) <= 9 * run_of(group, false);
+    };
+    const int64_t pitch = first(*groups[kGroups[operand][1 - side.along]]).stride[operand];
+    if (side.access == Access::by8 && fills_blocks(*groups[rows]) && fills_blocks(*groups[columns]) && pitch != 0 &&
+        reach(join(join(p.batch, p.m), join(p.n, p.k)), operand) / 8 < INT32_MAX) {
+      side.access = Access::boxes;
+      whole[rows] = whole[columns] = true;
+    }
+    if (side.access == Access::skewed) whole[kGroups[operand][side.along]] = true;
+  }
+  m_run = run_of(p.m, whole[0]);
+  n_run = run_of(p.n, whole[1]);
+  k_run = run_of(p.k, whole[2]);
+  down = ceil_div(blocks_of(p.m, m_run), 2);
+  across = ceil_div(blocks_of(p.n, n_run), tile / kSide);
+  slices = blocks_of(p.k, k_run);
+  const bool skewed = sides[A].access == Access::skewed || sides[B].access == Access::skewed;
+  // Copies of under 16 bytes wait in the L1 cache, which has only what shared memory leaves.
+  const bool cached = std::min(sides[A].access, sides[B].access) < Access::by8;
+  for (int stages = Memory::kMostStages;
+       memory.bytes == 0 || memory.bytes > (cached && stages >= 3 ? 163 * 1024 : Memory::kCapacity); --stages)
+    memory = Memory::of(stages, stages * (2 + tile / kSide), false, skewed, tile / kSide);
+}
+
+std::optional<Plan> plan_wgmma(const Product& product, const Target& target) {
+  if (!target.cuda || !target.wgmma || !is_half(product.dtype)) return std::nullopt;
+  if (product.batch.size() + product.m.size() + product.n.size() > kMaxRank) return std::nullopt;
+  std::optional<Plan> best;
+  const auto consider = [&](Plan plan) {
+    Product& p = plan.core;
+    const TileLayout layout(p, plan.tile);
+    if (layout.sides[A].access == Access::single || layout.sides[B].access == Access::single) return;
+    // Two stages are being multiplied while a third is settled.
+    if (layout.memory.stages < 3) return;
+    if (!is_indexable({p.batch, p.m, p.n, p.k}) || count(p.batch) * layout.down * layout.across > INT32_MAX / 2) return;
+    plan.items = target.processors;
+    split_sum(plan, layout);
+    plan.microseconds = estimate(plan, layout, target);
+    if (!best || plan.microseconds < best->microseconds) best = std::move(plan);
+  };
+  const auto lead_with = [](Axes<3>& group, size_t index) {
+    if (index > 0) std::swap(group[0], group[index]);
+  };
+  for (size_t m = 0; m < choices(product.m); ++m) {
+    for (size_t n = 0; n < choices(product.n); ++n) {
+      for (size_t k = 0; k < choices(product.k); ++k) {
+        Plan plan;
+        plan.route = Route::wgmma;
+        Product& p = plan.core = product;
+        lead_with(p.m, m);
+        lead_with(p.n, n);
+        lead_with(p.k, k);
+        plan.transposed = first(p.m).stride[C] == 1;
+        if (plan.transposed) p.transpose();
+        for (plan.tile = kSide; plan.tile <= 4 * kSide; plan.tile += kSide) {
+          consider(plan);
+        }
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace strided::gemm

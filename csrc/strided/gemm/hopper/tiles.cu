@@ -1,0 +1,243 @@
+// The wgmma route. A block stays on its multiprocessor and takes one tile of the result after another, each over one
+// stretch of the sum. One warpgroup loads A and one B, running ahead into the next tile, and two multiply.
+#include "strided/gemm/hopper/boxes.cuh"
+#include "strided/gemm/hopper/load.cuh"
+#include "strided/gemm/hopper/ring.cuh"
+#include "strided/gemm/hopper/store.cuh"
+#include "strided/gemm/hopper/wgmma.cuh"
+#include "strided/gemm/kernels.h"
+
+namespace strided::gemm {
+namespace {
+
+using namespace hopper;
+
+struct Params {
+  CUtensorMap maps[2];
+  View views[3];  // A and B have their own group first and K second
+  Memory memory;
+  const void* addend;  // the result itself, or a bias
+  float alpha, beta;
+  bool has_bias, rows_first;
+  Divisor32 inner_tiles, outer_tiles, stretches;
+  int tiles, slices, slices_per_stretch;
+  int64_t partial_elements;  // 0 if the result is written directly
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// Positions count tiles and slices.
+struct Tile {
+  int row, column, item, stretch, begin, end;
+
+  STRIDED_INLINE Tile(const Params& p, int index) : item(index) {
+    const int inner = p.inner_tiles.split(item), outer = p.outer_tiles.split(item);
+    row = p.rows_first ? inner : outer;
+    column = p.rows_first ? outer : inner;
+    stretch = p.stretches.split(item);
+    begin = stretch * p.slices_per_stretch;
+    end = min(begin + p.slices_per_stretch, p.slices);
+  }
+};
+
+// A stage holds A's two blocks and then B's.
+template <int kBlocks>
+struct Share {
+  int operand;
+
+  STRIDED_INLINE int blocks() const { return operand == A ? 2 : kBlocks; }
+  STRIDED_INLINE int slot(const Ring& ring) const { return ring.stage() * (2 + kBlocks) + 2 * operand; }
+  STRIDED_INLINE int start(const Tile& tile) const {
+    return (operand == A ? tile.row : tile.column) * blocks() * kSide;
+  }
+};
+
+// One thread of each warp loads one block of each slice.
+template <int kBlocks>
+STRIDED_INLINE void load_by_boxes(const Params& p, Share<kBlocks> share, Ring ring, int block) {
+  if (block >= share.blocks() || lane_index() != 0) return;
+  const View& view = p.views[share.operand];
+  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+    const Tile tile(p, index);
+    Piece own = view.groups[0].at(share.start(tile) + block * kSide);
+    own.offset += view.batch.at(tile.item).offset;
+#pragma unroll 1
+    for (int slice = tile.begin; slice < tile.end; ++slice, ring.advance()) {
+      const Box box(view, own, view.groups[1].at(slice * kSide));
+      ring.wait_until_empty();
+      ring.fill_after_bytes(kBlockBytes);
+      box.load(block_address(share.slot(ring) + block), p.maps[share.operand], ring.full());
+    }
+  }
+}
+
+template <Access kAccess, int kBlocks>
+STRIDED_INLINE void load_by_threads(const Params& p, Share<kBlocks> share, Ring ring, int warp) {
+  constexpr int kMost = std::max(2, kBlocks);
+  const View& view = p.views[share.operand];
+  const Strip<kAccess> strip(view, p.memory, warp);
+  // Skewed lines are settled one slice behind those that are being fetched.
+  Ring behind = ring;
+  bool is_behind = false;
+  const auto settle = [&] {
+    if constexpr (kAccess == Access::skewed) {
+      __syncwarp();
+#pragma unroll 1
+      for (int b = 0; b < share.blocks(); ++b) strip.settle(share.slot(behind) + b);
+      behind.fill();
+      behind.advance();
+    }
+  };
+  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+    const Tile tile(p, index);
+    const Bits* base = view.data + view.batch.at(tile.item).offset;
+    Piece own[kMost];
+#pragma unroll
+    for (int b = 0; b < kMost; ++b) own[b] = view.groups[0].at(share.start(tile) + b * kSide + strip.place(0));
+#pragma unroll 1
+    for (int slice = tile.begin; slice < tile.end; ++slice, ring.advance()) {
+      const Piece terms = view.groups[1].at(slice * kSide + strip.place(1));
+      ring.wait_until_empty();
+#pragma unroll
+      for (int b = 0; b < kMost; ++b) {
+        if (b < share.blocks()) strip.load(share.slot(ring) + b, base, own[b], terms);
+      }
+      if constexpr (kAccess == Access::skewed) {
+        __pipeline_commit();
+        __pipeline_wait_prior(1);
+        if (is_behind) settle();
+        is_behind = true;
+      } else {
+        ring.fill_after_copies();
+      }
+    }
+  }
+  wait_for_copies();
+  settle();
+}
+
+template <class T, int kBlocks>
+STRIDED_INLINE void multiply(const Params& p, Ring ring, int warp) {
+  const bool by_threads = p.views[A].side.access != Access::boxes || p.views[B].side.access != Access::boxes;
+  const View& c = p.views[C];
+  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+    const Tile tile(p, index);
+    Sums<kBlocks> sums;
+    Ring behind = ring;
+    int slice = tile.begin;
+#pragma unroll 1
+    do {
+      const int slot = ring.stage() * (2 + kBlocks);
+      ring.wait_until_full(by_threads);
+      with_flags(p.views[A].side.along == 0, p.views[B].side.along == 0, [&](auto a, auto b) {
+        start_product<T, a(), b()>(sums, block_address(slot + warp / 4), block_address(slot + 2), slice != tile.begin);
+      });
+      wait_for_products<1>();
+      if (slice != tile.begin) behind.release();
+      behind = ring;
+      ring.advance();
+    } while (++slice < tile.end);
+    wait_for_products<0>();
+    behind.release();
+    take_sums(sums);
+    const Patch patch(c, c.batch.at(tile.item).offset + tile.stretch * p.partial_elements,
+                      tile.row * 2 * kSide + warp * kStrip);
+    const int column = tile.column * kBlocks * kSide;
+    if (patch.is_empty()) continue;
+    if (p.partial_elements != 0) {
+      patch.store_wide(sums, column);
+      continue;
+    }
+    if (p.addend != nullptr) {
+      patch.for_each_pair(sums, column, [&](float* pair, int valid, int64_t line, int64_t offset) {
+        const T* from = static_cast<const T*>(p.addend) + (p.has_bias ? 0 : line) + offset;
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          pair[i] = p.alpha * pair[i] + p.beta * widen(i < valid ? from[i * c.groups[1].strides[0]] : T{});
+      });
+    }
+    patch.store<T>(sums, column, p.addend != nullptr ? 1 : p.alpha,
+                   block_memory(p.memory.staging + warp * staging_bytes(kBlocks)));
+  }
+  wait_for_spans();
+}
+
+#endif
+
+template <class T, int kBlocks>
+__global__ void __launch_bounds__(kThreads, 1) tiles_kernel(const __grid_constant__ Params p) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  const auto arrivals = [&](int operand) {
+    return p.views[operand].side.access == Access::boxes ? Share<kBlocks>{operand}.blocks() : 128;
+  };
+  const Ring ring(p.memory, arrivals(A) + arrivals(B));
+  const int warp = warp_index();
+  if (warp < 8) {
+    become_multiplier();
+    multiply<T, kBlocks>(p, ring, warp);
+  } else {
+    become_loader();
+    const Share<kBlocks> share{warp / 4 - 2};
+    const Access access = p.views[share.operand].side.access;
+    if (access == Access::boxes) return load_by_boxes(p, share, ring, warp % 4);
+    with_access(access, [&](auto constant) { load_by_threads<constant()>(p, share, ring, warp % 4); });
+  }
+#else
+  __trap();
+#endif
+}
+
+// Its thread limit tells the host whether this GPU's code was compiled with wgmma.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(2) probe_kernel() {}
+#else
+__global__ void __launch_bounds__(1) probe_kernel() {}
+#endif
+
+template <class T>
+auto kernel_for(int blocks) {
+  return std::array{tiles_kernel<T, 1>, tiles_kernel<T, 2>, tiles_kernel<T, 3>, tiles_kernel<T, 4>}[blocks - 1];
+}
+
+}  // namespace
+
+void run_wgmma(const Plan& plan, const Operands& operands, cudaStream_t stream) {
+  const Product& core = plan.core;
+  const TileLayout layout(core, plan.tile);
+  const View a(operands.a, core.batch, {core.m, layout.m_run, A}, {core.k, layout.k_run, A}, A, layout.sides[A]);
+  const View b(operands.b, core.batch, {core.n, layout.n_run, B}, {core.k, layout.k_run, B}, B, layout.sides[B]);
+  const View c(operands.c, core.batch, {core.m, layout.m_run, C}, {core.n, layout.n_run, C}, C, layout.sides[C]);
+  const int64_t stretches = std::max<int64_t>(plan.partials, 1);
+  const int64_t tiles = count(core.batch) * stretches * layout.down * layout.across;
+  const bool has_bias = operands.bias != nullptr;
+  // Tiles that run together share the larger operand's lines, so that it is read from memory once.
+  const bool rows_first = count(core.m) < count(core.n);
+  const Params p{{map_of(a), map_of(b)},
+                 {a, b, c},
+                 layout.memory,
+                 has_bias               ? operands.bias
+                 : operands.beta != 0.0 ? operands.c
+                                        : nullptr,
+                 from_host<float>(operands.alpha),
+                 has_bias ? 1 : from_host<float>(operands.beta),
+                 has_bias,
+                 rows_first,
+                 Divisor32(rows_first ? layout.down : layout.across),
+                 Divisor32(rows_first ? layout.across : layout.down),
+                 Divisor32(stretches),
+                 static_cast<int>(tiles),
+                 static_cast<int>(layout.slices),
+                 static_cast<int>(plan.terms),
+                 plan.partials != 0 ? core.outputs() : 0};
+  const int blocks = plan.tile / kSide;
+  launch(core.dtype == Dtype::f16 ? kernel_for<__half>(blocks) : kernel_for<__nv_bfloat16>(blocks),
+         std::min<int64_t>(tiles, plan.items), kThreads, layout.memory.bytes, stream, p);
+}
+
+bool has_wgmma() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, probe_kernel), "looking for kernels for this GPU");
+  return attributes.maxThreadsPerBlock == 2;
+}
+
+}  // namespace strided::gemm

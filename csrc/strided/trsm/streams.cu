@@ -1,0 +1,87 @@
+// The streams route: a backward pass over many columns of a low order. A thread solves one column after another,
+// straight from global memory, and keeps their share of the matrix's gradient in registers.
+#include "strided/trsm/lower.cuh"
+
+namespace strided::trsm {
+namespace {
+
+constexpr int kThreads = 128;
+
+template <class T>
+struct Params {
+  Lower<T> s;
+  Indexer<5> batch, columns;
+  Divisor32 pieces;
+  int64_t total_columns, dm_elements;
+  int per_block;
+};
+
+template <class T, int kOrder>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 4 : 2)
+    streams_kernel(const __grid_constant__ Params<T> p) {
+  // The diagonal holds reciprocals.
+  __shared__ __align__(16) T matrix[kOrder][kOrder];
+  __shared__ T met[kThreads / 32][kOrder][kOrder];
+  const Lower<T>& s = p.s;
+  int system = blockIdx.x;
+  const int64_t piece = p.pieces.split(system), end = min((piece + 1) * p.per_block, p.total_columns);
+  const Offsets<5> base = p.batch(system);
+  const int own_i = threadIdx.x / kOrder, own_j = threadIdx.x % kOrder;
+  const bool owns = own_i < s.n && own_j < s.n;
+  if (owns && own_i > own_j)
+    matrix[own_i][own_j] = conj_if(s.conj, s.m[base[M] + own_i * s.row[M] + own_j * s.across[M]]);
+  if (owns && own_i == own_j) matrix[own_i][own_i] = s.inverse_diagonal(base[M], own_i);
+  __syncthreads();
+
+  // Rows past the system's own hold anything. Nothing flows back from them.
+  T sums[kOrder][kOrder] = {};
+#pragma unroll 1
+  for (int64_t column = piece * p.per_block + threadIdx.x; column < end; column += kThreads) {
+    const Offsets<5> at = p.columns(column);
+    T x[kOrder] = {}, y[kOrder] = {};
+#pragma unroll
+    for (int i = 0; i < kOrder; ++i) {
+      if (i < s.n) x[i] = s.b[base[B] + at[B] + i * s.row[B]];
+      if (i < s.n) y[i] = s.y[base[Y] + at[Y] + i * s.row[Y]];
+    }
+#pragma unroll
+    for (int i = 0; i < kOrder; ++i) {
+#pragma unroll
+      for (int j = 0; j < i; ++j) x[i] -= matrix[i][j] * x[j];
+      if (!s.unit) x[i] = x[i] * matrix[i][i];
+      if (i < s.n && s.x != nullptr) s.x[base[X] + at[X] + i * s.row[X]] = x[i];
+#pragma unroll
+      for (int j = 0; j <= i; ++j) sums[i][j] -= conj_if(true, y[i]) * x[j];
+    }
+  }
+
+#pragma unroll
+  for (int e = 0; e < kOrder * kOrder; ++e) {
+    if (e / kOrder < e % kOrder) continue;
+    const T sum = sum_lanes(sums[e / kOrder][e % kOrder], 32);
+    if (threadIdx.x % 32 == 0) met[threadIdx.x / 32][e / kOrder][e % kOrder] = sum;
+  }
+  __syncthreads();
+  if (!owns) return;
+  T sum{};
+  for (int warp = 0; warp < kThreads / 32 && s.holds(own_i, own_j); ++warp) sum += met[warp][own_i][own_j];
+  s.dm[piece * p.dm_elements + base[DM] + own_i * s.row[DM] + own_j * s.across[DM]] = sum;
+}
+
+}  // namespace
+
+void run_streams(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
+  const System& s = plan.core;
+  const int64_t pieces = partial_gradients(plan);
+  dispatch_solvable(s.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    if constexpr (sizeof(T) <= 8) {
+      launch(s.order() <= 4 ? streams_kernel<T, 4> : streams_kernel<T, kStreamOrder>, count(s.batch) * pieces, kThreads,
+             0, stream,
+             {Lower<T>(s, buffers), Indexer<5>(s.batch), Indexer<5>(s.columns), Divisor32(pieces), count(s.columns),
+              count(s.batch) * s.order() * s.order(), plan.columns});
+    }
+  });
+}
+
+}  // namespace strided::trsm

@@ -1,0 +1,99 @@
+"""The product kernels on problems with several tiles, stretches and jobs to a block, which small shapes never reach."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from layouts import LAYOUTS, make
+from oracle import assert_multilinear
+
+import torchops
+
+pytestmark = pytest.mark.cuda
+HALF = [torch.bfloat16, torch.float16]
+LAYOUT_NAMES = ["contiguous", "transposed", "heads", "odd_padded", "misaligned", "padded", "rotated"]
+
+
+def check(shapes, dtypes, routes, expected, one_pass):
+    """Runs a product in a seeded mix of layouts, after asserting the routes of the plain one."""
+    out = torch.matmul(*(torch.empty(shape, device="meta") for shape in shapes)).shape
+    mixes = [(name,) * 3 for name in LAYOUT_NAMES[:2]]
+    mixes += [
+        [LAYOUT_NAMES[(i + step * shift) % 7] for shift in range(3)]
+        for i, step in zip(range(7), itertools.cycle([1, 2, 3]))
+    ]
+    with torchops.routes(routes):
+        for turn, (mix, dtype) in enumerate(zip(mixes, itertools.cycle(dtypes))):
+            x, y, grad = (make(shape, dtype, "cuda", name) for shape, name in zip((*shapes, out), mix, strict=True))
+            if turn == 0 and torch.cuda.get_device_capability() == (9, 0):
+                steps = torchops.explain("matmul", x, y, quiet=True).steps
+                assert [step.route for step in steps] == [expected] * 3
+                assert ("in the same kernel" in steps[-1].detail) == one_pass
+            assert_multilinear(torchops.matmul, torch.matmul, [x, y], grad)
+
+
+@pytest.mark.parametrize("routes", ["kernels", "mma"])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((520, 328), (328, 776)),
+        ((150, 130, 200), (150, 200, 134)),
+        ((2, 5, 197, 131), (2, 5, 131, 259)),
+        ((9, 1, 32, 128), (1, 11, 128, 180)),
+        ((5, 1, 21, 136), (1, 7, 136, 49)),
+        ((30, 2, 64, 192), (2, 192, 256)),
+        ((200, 136), (24, 136, 392)),
+        ((130, 9000), (9000, 140)),
+    ],
+    ids=str,
+)
+def test_tiles(shapes, routes):
+    check(shapes, HALF, routes, "wgmma" if routes == "kernels" else "mma", one_pass=False)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((12, 12, 197, 64), (12, 12, 64, 197)),
+        ((300, 4, 49, 32), (300, 4, 32, 49)),
+        ((450, 100, 60), (450, 60, 70)),
+        ((40001, 64), (64, 64)),
+        ((2, 128, 128), (2, 128, 4100)),
+        ((37, 3, 45, 250), (3, 250, 30)),
+    ],
+    ids=str,
+)
+def test_one_pass_on_the_tensor_cores(shapes):
+    check(shapes, HALF, "kernels", "wgmma", one_pass=True)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((901, 75, 3), (901, 3, 6)), ((3, 70001, 3), (3, 3, 4)), ((2500, 2, 7, 12), (2, 12, 9)), ((6, 5), (900, 5, 130))],
+    ids=str,
+)
+def test_one_pass_over_small_matrices(shapes):
+    check(shapes, [torch.float32, torch.float64], "kernels", "tiny", one_pass=True)
+
+
+@pytest.mark.parametrize("routes", ["auto", "kernels", "mma"])
+@pytest.mark.parametrize(("m", "k", "n"), [(20001, 64, 64), (3000, 40, 201), (100, 70, 99), (300, 200, 333)])
+def test_bias_and_addend(routes, m, k, n):
+    layouts = itertools.cycle(LAYOUTS)
+    with torchops.routes(routes):
+        for dtype, layout in itertools.product(HALF, ["contiguous", "transposed"]):
+            inputs = [
+                make((n,), dtype, "cuda"),
+                make((3, m // 3, k), dtype, "cuda", next(layouts)),
+                make((n, k), dtype, "cuda"),
+            ]
+            grad = make((3, m // 3, n), dtype, "cuda", layout)
+            assert_multilinear(
+                lambda b, x, w: torchops.linear(x, w, b), lambda b, x, w: F.linear(x, w, b), inputs, grad, added=True
+            )
+            for shape, beta in (((n,), 1), ((m, n), 0.5)):
+                inputs = [make(s, dtype, "cuda", layout) for s in (shape, (m, k), (k, n))]
+                ours, stock = (partial(space.addmm, beta=beta, alpha=0.25) for space in (torchops, torch))
+                assert_multilinear(ours, stock, inputs, make((m, n), dtype, "cuda", layout), added=True)
