@@ -9,8 +9,10 @@ import sys
 from functools import partial
 
 import torch
+import torch.distributed as dist
 
 import torchops
+import torchops.distributed
 from torchops._measure import training_step
 from torchops.bench import workloads as w
 from torchops.bench.sweep import LAYOUTS
@@ -21,6 +23,9 @@ PRODUCTS = [
     ((9, 1, 264), (9, 264, 1)),
     ((2, 3, 49, 36), (2, 3, 36, 70)),
     ((9, 3, 40, 130), (3, 130, 136)),
+    ((3, 1, 32, 136), (1, 3, 136, 180)),
+    ((2, 150, 72), (2, 72, 197)),
+    ((140, 2, 130, 49), (140, 2, 49, 40)),
     ((1027, 515), (515, 1029)),
 ]
 REDUCTIONS = [
@@ -38,10 +43,11 @@ SOLVES = [
     ((19, 16, 16), (19, 16, 16)),
     ((2, 27, 27), (2, 27, 700)),
     ((2, 7, 7), (2, 7, 701)),
+    ((2, 7, 7), (2, 7, 1301)),
     ((9, 13, 13), (9, 13, 3)),
     ((9, 32, 32), (9, 32, 1)),
     ((2, 131, 131), (2, 131, 1)),
-    ((70, 70), (7, 70, 21)),
+    ((70, 70), (17, 70, 21)),
     ((300, 300), (300, 1100)),
 ]
 launched: set[tuple[str, str]] = set()
@@ -61,7 +67,8 @@ def run(workload: w.Workload, layout: str) -> None:
 
 for routes, layouts in (
     ("auto", ("plain", "transposed", "misaligned", "stepped")),
-    ("kernels", ("plain", "heads")),
+    ("kernels", ("plain", "heads", "transposed", "misaligned")),
+    ("mma", ("plain", "heads")),
     ("vendor", ("heads",)),
     ("reference", ("plain",)),
 ):
@@ -70,11 +77,16 @@ for routes, layouts in (
             for a, b in PRODUCTS[: -1 if routes == "reference" else None]:
                 for dtype in (w.BF16, w.F32):
                     run(w.product("", a, b, dtype), layout)
+            run(w.affine("", 3001, 40, 72, w.BF16), layout)
             if routes in ("auto", "reference"):
                 for shape, dim in REDUCTIONS:
                     for op, dtype in (("amax", w.BF16), ("nansum", w.F32)):
                         run(w.reduction("", op, shape, dim, dtype), layout)
                 for a, b in SOLVES[: -1 if routes == "reference" else None]:
                     run(w.solve("", a, b, w.F64 if layout == "stepped" else w.F32), layout)
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+for dtype in (w.BF16, w.F32, w.F64):
+    torchops.distributed.reduce(torch.randn(1003, dtype=dtype, device="cuda"), 0, "max")
+dist.destroy_process_group()
 torch.cuda.synchronize()
 print("launched:", ", ".join(sorted(f"{family}/{route}" for family, route in launched)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from layouts import LAYOUTS, make
-from oracle import assert_multilinear
+from oracle import assert_multilinear, with_gradients
 
 import torchops
 
@@ -46,6 +46,7 @@ def check(shapes, dtypes, routes, expected, one_pass):
         ((30, 2, 64, 192), (2, 192, 256)),
         ((200, 136), (24, 136, 392)),
         ((130, 9000), (9000, 140)),
+        ((7, 3, 150, 300), (7, 3, 300, 197)),
     ],
     ids=str,
 )
@@ -60,6 +61,7 @@ def test_tiles(shapes, routes):
         ((300, 4, 49, 32), (300, 4, 32, 49)),
         ((450, 100, 60), (450, 60, 70)),
         ((40001, 64), (64, 64)),
+        ((5, 333, 49), (5, 49, 35)),
         ((2, 128, 128), (2, 128, 4100)),
         ((37, 3, 45, 250), (3, 250, 30)),
     ],
@@ -97,3 +99,12 @@ def test_bias_and_addend(routes, m, k, n):
                 inputs = [make(s, dtype, "cuda", layout) for s in (shape, (m, k), (k, n))]
                 ours, stock = (partial(space.addmm, beta=beta, alpha=0.25) for space in (torchops, torch))
                 assert_multilinear(ours, stock, inputs, make((m, n), dtype, "cuda", layout), added=True)
+
+
+@pytest.mark.parametrize(("rows", "k", "n"), [(200000, 64, 64), (4096, 1001, 1001)])
+def test_a_compiled_linear_has_eagers_gradients(rows, k, n):
+    inputs = [make(shape, torch.bfloat16, "cuda") for shape in ((rows, k), (n, k), (n,))]
+    grad = make((rows, n), torch.bfloat16, "cuda")
+    torch.compiler.reset()
+    compiled = torch.compile(torchops.linear, backend="aot_eager", fullgraph=True)
+    assert all(map(torch.equal, with_gradients(compiled, inputs, grad), with_gradients(torchops.linear, inputs, grad)))

@@ -20,7 +20,7 @@ def plan(*args, op="matmul"):
         (meta(1024, 2048).T, meta(512, 1024).T),
         (meta(2048, 1088)[:, 64:], meta(1024, 640)[:, :512]),
         (meta(6, 5, 256, 256).transpose(0, 1), meta(5, 6, 256, 256)),
-        (meta(16, 8, 8, 16, 128), meta(16, 8, 1, 4096, 128).mT),
+        (meta(16, 8, 8, 32, 256), meta(16, 8, 1, 4096, 256).mT),
     ],
 )
 def test_matrices_go_to_blas_as_they_lie(x, y):
@@ -61,7 +61,7 @@ def test_a_batch_that_does_not_collapse_uses_pointer_arrays():
     ("x", "y", "routes"),
     [
         ((10**6, 3, 3), (10**6, 3, 3), ["tiny", "tiny", "tiny"]),
-        ((64, 10**5, 3), (64, 3, 3), ["tiny", "tiny", "dots"]),
+        ((64, 3, 10**5), (64, 10**5, 3), ["dots", "tiny", "tiny"]),
         ((10**5, 1, 512), (10**5, 512, 1), ["dots", "tiny", "tiny"]),
     ],
 )
@@ -69,21 +69,45 @@ def test_small_matrices_get_our_kernels(x, y, routes):
     assert [step.route for step in plan(meta(*x, dtype=F32), meta(*y, dtype=F32)).steps] == routes
 
 
-def test_a_misaligned_half_result_is_packed_once_per_pass_and_only_when_it_pays():
+def test_a_misaligned_half_gradient_is_packed_once_and_only_when_it_pays():
     explanation = plan(meta(8192, 768), meta(50257, 768).T)
-    assert explanation["out"].detail == "batch=1 m=8192 n=50264 k=768, packs y, packs out"
-    assert explanation["out"].copied_bytes == (8192 + 768) * 50257 * 2
+    assert (explanation["out"].route, explanation["out"].copied_bytes) == ("wgmma", 0)
+    assert explanation["dx"].detail == "batch=1 m=8192 n=768 k=50264, packs out_grad, packs y"
+    assert explanation["dx"].copied_bytes == (8192 + 768) * 50257 * 2
     assert "reuses packed out_grad" in explanation["dy"].detail
     assert plan(meta(8192, 768, dtype=F32), meta(50257, 768, dtype=F32).T).copied_bytes == 0
 
 
-def test_odd_heads_and_a_sum_over_two_axes_take_the_tensor_core_kernel():
-    q = meta(32, 99, 6, 64).transpose(1, 2)
+def test_small_odd_heads_take_the_narrow_tensor_core_kernel():
+    q = meta(2000, 37, 6, 32).transpose(1, 2)
     heads = plan(q, q.mT)
     assert ([step.route for step in heads.steps], heads.copied_bytes) == (["mma"] * 3, 0)
-    shared = plan(meta(200, 8, 64, 256), meta(8, 256, 256))["dy"]
-    assert (shared.route, shared.copied_bytes) == ("mma", 0)
-    assert "k=200x64" in shared.detail
+
+
+def test_tiles_run_over_several_axes_of_m_n_and_k():
+    explanation = plan(meta(50, 1, 32, 128), meta(1, 200, 180, 128).mT)
+    assert ([step.route for step in explanation.steps], explanation.copied_bytes) == (["wgmma"] * 3, 0)
+    assert explanation["out"].detail == "batch=1 m=50x32 n=200x180 k=128"
+    assert "k=200x180" in explanation["dx"].detail
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "route"),
+    [
+        ("matmul", [meta(100, 8, 250, 64), meta(100, 8, 64, 201)], "wgmma"),
+        ("linear", [meta(64, 9000, 48), meta(128, 48), meta(128)], "wgmma"),
+        ("matmul", [meta(64, 10**5, 3, dtype=F32), meta(64, 3, 4, dtype=F32)], "tiny"),
+    ],
+)
+def test_a_memory_bound_backward_takes_one_pass(op, operands, route):
+    first, *others = plan(*operands, op=op).backward
+    assert first.route == route
+    assert [step.detail for step in others] == ["in the same kernel"] * (len(operands) - 1)
+
+
+def test_a_conjugate_times_a_vector_is_spread_over_the_gpu():
+    dy = plan(meta(60000, 200, dtype=torch.complex128), meta(200, dtype=torch.complex128))["dy"]
+    assert "partial sums" in dy.detail
 
 
 def test_bias_goes_into_the_epilogue():

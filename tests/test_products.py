@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layouts import DENSE, FLOATING, LAYOUTS, layout_names, make
 from oracle import assert_multilinear, with_gradients
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchops
 
@@ -146,6 +147,17 @@ def test_only_the_wanted_gradients_exist(device, mask, sizes):
     if any(mask):
         torchops.addmm(*(t.requires_grad_(wanted) for t, wanted in zip(inputs, mask, strict=True))).backward(grad)
         torch.testing.assert_close([t.grad for t in inputs], want)
+
+
+def test_the_fused_bias_gradient_as_a_compiled_graph_calls_it(device):
+    bias, x, y, grad = (
+        make(shape, torch.bfloat16, device, "stepped") for shape in ((1001,), (600, 1001), (1001, 1001), (600, 1001))
+    )
+    with FlopCounterMode(display=False) as counter:
+        dx, dy, dbias = ops._affine_grad(x, y, grad, [1001, 1], [1001, 1], False, False, 1)
+    assert counter.get_total_flops() == 4 * 600 * 1001**2
+    want = with_gradients(torch.addmm, [t.float() for t in (bias, x, y)], grad.float())[1:]
+    torch.testing.assert_close([t.float() for t in (dbias, dx, dy)], want, rtol=1e-2, atol=1e-2)
 
 
 def test_nothing_is_saved_for_an_unwanted_gradient():

@@ -40,6 +40,7 @@ PROBLEMS = [
     ((2,), (2,), 131, 1),
     ((2,), (7, 2), 3, 200),
     ((), (21,), 70, 19),
+    ((), (), 150, 1000),
 ]
 
 
@@ -178,7 +179,8 @@ def test_bad_input_is_named(shapes, message):
         ((10**6, 3, 3), (10**6, 3, 1), "threads threads threads", "batch=1000000 order=3 columns=1"),
         ((10**4, 32, 32), (10**4, 32, 1), "lanes lanes lanes", "batch=10000 order=32 columns=1"),
         ((64, 512, 512), (64, 512, 1), "panels panels outer", "batch=64 order=512 columns=1"),
-        ((256, 256), (512, 256, 1), "panels panels blas", "batch=1 order=256 columns=512"),
+        ((256, 256), (512, 256, 1), "panels panels triangle", "batch=1 order=256 columns=512"),
+        ((16, 8, 8), (16, 8, 10**6), "threads streams streams", "batch=16 order=8 columns=1000000"),
         ((4096, 4096), (4096, 4096), "blocked blocked blas", "batch=1 order=4096 columns=4096"),
     ],
 )

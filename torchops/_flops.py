@@ -36,3 +36,9 @@ def _addmm(addend: Shape, x: Shape, *rest: Any, out_shape: Shape, **options: Any
 def _gradients(x: Shape | None, y: Shape | None, grad: Shape, x_sizes: Shape, *rest: Any, **options: Any) -> int:
     transpose_x = rest[3]
     return sum(operand is not None for operand in (x, y)) * _product(x_sizes, grad, transpose_x)
+
+
+@register_flop_formula(ops._affine_grad)
+def _affine_gradients(x: Shape, y: Shape, grad: Shape, *rest: Any, **options: Any) -> int:
+    transpose_x = rest[2]
+    return 2 * _product(x, grad, transpose_x)

@@ -168,6 +168,8 @@ struct WithBiasGradient {
 
   static std::tuple<Tensor, Tensor, Tensor> kernel(const Tensor& x, const Tensor& y, const Tensor& g, Sizes dx_strides,
                                                    Sizes dy_strides, bool tx, bool ty, const at::Scalar& alpha) {
+    // A compiled graph calls this directly, and the products write through views that autograd must not see.
+    const at::AutoDispatchBelowADInplaceOrView guard;
     const Blueprint bias{{g.sym_size(-1)}, {1}};
     {
       const Tensor dx = at::empty_strided_symint(x.sym_sizes(), dx_strides, g.options());

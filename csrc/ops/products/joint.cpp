@@ -44,9 +44,9 @@ bool beats_separate_products(const Plan& plan, const Backward& t, const Target& 
   const at::Tensor& g = t[G].tensor;
   const double bias =
       plan.core.has_bias ? gemm::stream_cost(static_cast<double>(g.numel() * g.element_size()), target) : 0;
-  const double separate =
-      plan_of(t[G], t[Y].adjoint(), t[DX]).microseconds + plan_of(t[X].adjoint(), t[G], t[DY]).microseconds;
-  return plan.microseconds < 0.9 * (separate + bias);
+  const double dx = plan_of(t[G], t[Y].adjoint(), t[DX]).microseconds;
+  const double dy = plan_of(t[X].adjoint(), t[G], t[DY]).microseconds;
+  return plan.microseconds < 0.9 * (dx + dy + bias);
 }
 
 void report_plan(const Plan& plan) {

@@ -1,6 +1,8 @@
 // From a flat position to strided offsets without a hardware division, and launching over such positions.
 #pragma once
 
+#include <mutex>
+
 #include "strided/device/scalar.cuh"
 
 namespace strided {
@@ -108,7 +110,11 @@ template <class Params>
 void launch(void (*kernel)(Params), int64_t blocks, int threads, size_t shared_bytes, cudaStream_t stream,
             const Params& params) {
   if (blocks > INT32_MAX) throw std::length_error("torchops: the problem needs more than 2^31 blocks");
+  // The limit belongs to the kernel, so another thread must not lower it before the launch.
+  static std::mutex limit;
+  std::unique_lock lock(limit, std::defer_lock);
   if (shared_bytes > 48 * 1024) {
+    lock.lock();
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
           "reserving shared memory");
   }

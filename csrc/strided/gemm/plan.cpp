@@ -35,6 +35,10 @@ std::optional<Plan> plan_fastest(const Product& p, const Target& target, const S
   std::optional<Plan> blas = plan_blas(p, target, sharing);
   // cuBLAS is at its best on aligned matrices that fill its tiles.
   if (blas && blas->direct && blas->aligned && std::min(count(blas->core.m), count(blas->core.n)) >= 64) return blas;
+  // One small matrix costs only the start of its kernels, and cuBLAS's and ATen's are shorter than ours.
+  const bool single = p.batch.empty() && std::max({p.m.size(), p.n.size(), p.k.size()}) <= 1;
+  if (blas && single && count(p.k) <= 768 && (count(p.m) + count(p.n)) * count(p.k) + p.outputs() <= 1 << 15)
+    return blas;
   const std::optional<Plan> ours = faster(plan_small(p, target), faster(plan_mma(p, target), plan_wgmma(p, target)));
   // A direct call is what torch makes, so a kernel of ours has to beat it by more than the estimates' usual error.
   return ours && (!blas || ours->microseconds < blas->microseconds * (blas->direct ? 0.8 : 1)) ? ours : blas;

@@ -40,7 +40,9 @@ double estimate_tiny(const Plan& plan, const Target& target) {
   const auto blocks = static_cast<double>(ceil_div(count(p.batch), plan.items) * ceil_div(count(p.m), plan.rows));
   const double block = 80 + staging + static_cast<double>(ceil_div(squares, 32)) * per_warp;
   const double alone = 2.25 * (staging + static_cast<double>(4 * ceil_div(squares, 128)) * per_warp);
-  return kernel_cost(alone + block * blocks / target.processors, bytes_moved(p, true), target) +
+  // Half types are converted on their way in, by longer code.
+  return (is_half(p.dtype) ? 1 : 0) +
+         kernel_cost(alone + block * blocks / target.processors, bytes_moved(p, true), target) +
          finishing_cost(plan, target);
 }
 
@@ -55,7 +57,7 @@ double estimate_dots(const Plan& plan, int64_t squares, const Target& target) {
   const auto warps = static_cast<double>(ceil_div(squares * std::max<int64_t>(plan.partials, 1) * plan.lanes, 32));
   const double warp =
       380 + terms * (loads(A, p.m) + loads(B, p.n) + 2.3 * sums) + 0.43 * sums * (1 + log2_of(plan.lanes));
-  const double alone = terms * (sums > 16 ? 1130 : 670) + 58 * sums;
+  const double alone = terms * (sums > 16 ? 1130 : 670) + 58 * sums + (plan.partials != 0 ? 2000 : 0);
   return kernel_cost(alone + warp * warps / target.processors, bytes_moved(p, true), target) +
          finishing_cost(plan, target);
 }
@@ -102,7 +104,8 @@ std::optional<Plan> plan_tiny(Product product, const Target& target) {
 
 std::optional<Plan> plan_dots(Product product, const Target& target) {
   // Each 4x4 square of the result reads its operands anew, so only a few squares stay at memory speed.
-  if (!target.cuda || count(product.m) > 32 || count(product.n) > 32) return std::nullopt;
+  const int64_t most = std::min(count(product.m), count(product.n)) == 1 ? 4096 : 32;
+  if (!target.cuda || std::max(count(product.m), count(product.n)) > most) return std::nullopt;
   Plan plan = single_matrix(Route::dots, std::move(product));
   const Product& p = plan.core;
   if (p.batch.size() + 2 > kMaxRank || p.k.size() > kMaxRank) return std::nullopt;

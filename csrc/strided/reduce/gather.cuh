@@ -7,11 +7,11 @@
 //   merge(a, b)          two partial results as one
 //   finish(state, out)   writes the result
 //   kMarks               whether it can write the NaN record, through mark(values, dense_offset)
+//   kPrefetches          whether it computes for so long that a row's next round should be on its way meanwhile
 #pragma once
 
 #include "strided/device/index.cuh"
 #include "strided/device/span.cuh"
-#include "strided/device/unaligned.cuh"
 #include "strided/reduce/kernels.h"
 
 namespace strided::reduce {
@@ -32,10 +32,9 @@ struct GatherParams {
   Op op;
   const typename Op::Element* x;
   typename Op::State* partials;
-  Indexer<3> kept;     // X, DENSE, OUT
+  Indexer<3> kept;     // X, DENSE, OUT; for columns, in units of a thread's width
   Indexer<2> reduced;  // X, DENSE; for rows, without the line itself
   int64_t outputs, length, line;
-  const char* x_end;
   Plan plan;
   Divisor64 by_splits, per_line;
   int lane_bits;
@@ -93,6 +92,8 @@ __global__ void __launch_bounds__(kThreads, 3) gather_rows_kernel(const __grid_c
         dense[u] = base[DENSE] + position[u];
         valid[u] = next + u * lanes < groups ? kGroup : 0;
         if (valid[u] != 0) load_vectors(values[u], p.x + base[X] + position[u]);
+        if (Op::kPrefetches && next + (u + kInFlight) * lanes < groups)
+          prefetch(p.x + base[X] + position[u] + kInFlight * lanes * kGroup);
       }
     } else {
 #pragma unroll
@@ -162,16 +163,15 @@ __global__ void __launch_bounds__(kThreads) gather_short_rows_kernel(const __gri
   }
 }
 
-template <class Op, int V, bool kSkewed = false>
+template <class Op, int V>
 __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __grid_constant__ GatherParams<Op> p) {
   using T = typename Op::Element;
   const int across = kThreads >> p.lane_bits;
   int64_t block = blockIdx.x;
   const int64_t split = p.by_splits.split(block);
-  int64_t line = block * across + (threadIdx.x & (across - 1));
-  const int64_t column = min(p.per_line.split(line) * V, p.line - V), output = line * p.line + column;
-  const bool live = output < p.outputs;
-  const Offsets<3> base = p.kept(live ? output : 0);
+  const int64_t team = block * across + (threadIdx.x & (across - 1));
+  const bool live = team * V < p.outputs;
+  const Offsets<3> base = p.kept(live ? team : 0);
   const int64_t end = live ? min((split + 1) * p.plan.stretch, p.plan.groups) : 0;
 
   let_next_kernel_start();
@@ -180,13 +180,9 @@ __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __gri
   for (int v = 0; v < V; ++v) states[v] = p.op.start(base[OUT] + v * p.out_step);
   const auto take = [&](int64_t position, int valid, auto offsets_of) {
     T values[kGroup][V];
-    const auto row = [&](int i) { return p.x + base[X] + offsets_of(position + min(i, valid - 1))[X]; };
-    if constexpr (kSkewed) {
-      load_skewed(values, row, p.x_end);
-    } else {
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) load_vectors(values[i], row(i));
-    }
+    for (int i = 0; i < kGroup; ++i)
+      load_vectors(values[i], p.x + base[X] + offsets_of(position + min(i, valid - 1))[X]);
     if constexpr (Op::kMarks && V == kGroup) {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) {
@@ -214,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __gri
 #pragma unroll
   for (int v = 0; v < V; ++v) {
     merge_down(p.op, states[v], across);
-    if (live && threadIdx.x < across) p.deliver(states[v], split, output + v, base[OUT] + v * p.out_step);
+    if (live && threadIdx.x < across) p.deliver(states[v], split, team * V + v, base[OUT] + v * p.out_step);
   }
 }
 
@@ -277,19 +273,17 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
 
   const Axes<3> kept = project(r.kept, X, DENSE, OUT);
   const Axes<5> reduced = plan.route == Route::rows ? rest(r.reduced) : r.reduced;
-  const int64_t line = first(plan.route == Route::rows ? r.reduced : r.kept).size;
   GatherParams<Op> p{op,
                      x,
                      static_cast<typename Op::State*>(buffers.scratch),
-                     Indexer<3>(kept),
+                     Indexer<3>(in_vectors(kept, plan.width)),
                      Indexer<2>(project(reduced, X, DENSE)),
                      r.outputs(),
                      r.length(),
-                     line,
-                     reinterpret_cast<const char*>(x + reach(r.axes, X)),
+                     first(r.reduced).size,
                      plan,
                      Divisor64(plan.splits),
-                     Divisor64(plan.route == Route::rows ? plan.groups / count(reduced) : ceil_div(line, plan.width)),
+                     Divisor64(std::max<int64_t>(1, plan.groups / count(reduced))),
                      log2_of(plan.lanes),
                      first(kept).stride[OUT],
                      r.reduced.size() == 1 && r.x_has_vectors(kGroup)};
@@ -302,12 +296,11 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
     constexpr int kWidth = Op::kMarks ? kGroup : kPerVector<T>;
     auto kernel = gather_columns_kernel<Op, kWidth>;
     if constexpr (!Op::kMarks) kernel = plan.width == 1 ? gather_columns_kernel<Op, 1> : kernel;
-    if constexpr (!Op::kMarks && sizeof(T) <= 4)
-      kernel = plan.skewed ? gather_columns_kernel<Op, kWidth, true> : kernel;
-    launch(kernel, ceil_div(column_teams(r, plan), kThreads / plan.lanes) * plan.splits, kThreads, 0, stream, p);
+    launch(kernel, ceil_div(p.outputs / plan.width, kThreads / plan.lanes) * plan.splits, kThreads, 0, stream, p);
   }
   if (plan.splits == 1 || plan.local) return;
   const int64_t lanes = std::min<int64_t>(kThreads, next_power_of_two(ceil_div(plan.splits, 4)));
+  p.kept = Indexer<3>(kept);
   p.lane_bits = log2_of(lanes);
   const int64_t blocks = ceil_div(p.outputs, kThreads / lanes);
   if (plan.early) return launch_early(merge_partials_kernel<Op>, blocks, kThreads, stream, p);

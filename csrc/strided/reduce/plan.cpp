@@ -95,16 +95,12 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
   plan.route = Route::columns;
   plan.marks = plan.marks && !r.inner_is_reduced();
   const int64_t vector = plan.marks ? kGroup : kVectorBytes / width;
-  const bool aligned = !r.inner_is_reduced() && r.x_has_vectors(vector);
-  // Shifting pays only for narrow types, whose single elements leave most of a warp's access unused.
-  plan.skewed = !aligned && !r.inner_is_reduced() && inner.stride[X] == 1 && width <= 4 && inner.size >= vector &&
-                count(r.axes) >= 1 << 18;
-  plan.width = static_cast<int>(aligned || plan.skewed ? vector : 1);
+  // Columns of odd width go an element at a time: cutting them from aligned vectors measured 15% to 40% slower.
+  plan.width = static_cast<int>(!r.inner_is_reduced() && r.x_has_vectors(vector) ? vector : 1);
   plan.groups = ceil_div(r.length(), kGroup);
-  const int64_t teams = column_teams(r, plan);
+  const int64_t teams = r.outputs() / plan.width;
   // A warp reads whole lines if it can lie along the innermost axis. If that is too short, it also goes down.
-  const int64_t across =
-      r.inner_is_reduced() ? 1 : std::min<int64_t>(32, next_power_of_two(ceil_div(inner.size, plan.width)));
+  const int64_t across = r.inner_is_reduced() ? 1 : std::min<int64_t>(32, next_power_of_two(inner.size / plan.width));
   const int64_t threads = wanted_threads(target, kGroup * std::min<int64_t>(plan.width * width, kVectorBytes));
   const int64_t wanted = std::max(32 / across, next_power_of_two(ceil_div(threads * 3 / 4, teams)));
   plan.lanes = static_cast<int>(std::min({wanted, kThreads / across, next_power_of_two(ceil_div(plan.groups, 2))}));
@@ -129,6 +125,11 @@ Plan plan_spread(const Reduction& r, const Target& target) {
     plan.groups = r.length();
     // A long stretch spreads the cost of reading a record, which a thread does once for each of its columns.
     plan.stretch = r.outputs() / plan.width * r.length() >= 32 * wanted_threads(target, 64) ? 32 : 8;
+    // Short lines fill whole sectors only if neighbouring threads also go down.
+    if (inner * size_of(r.dtype) < 32 && r.length() >= 16) {
+      plan.lanes = 4;
+      plan.stretch = 32;
+    }
   }
   return plan;
 }

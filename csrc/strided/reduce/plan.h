@@ -47,12 +47,11 @@ constexpr int kStateBytes = 24;         // the most that a partial result takes
 struct Plan {
   Route route = Route::reference;
   int width = 1;        // columns: adjacent results per thread
-  int lanes = 1;        // threads that share one result; in short_rows, threads in a block
+  int lanes = 1;        // threads that share one result, or its stretch; in short_rows, threads in a block
   int64_t rows = 0;     // short_rows: per block
   int64_t groups = 0;   // of one result, in all
   int64_t stretch = 0;  // groups that one set of lanes takes
   int64_t splits = 1;   // stretches; unless they are local, each of several leaves a partial result
-  bool skewed = false;  // columns: a thread's vectors may start anywhere, and the last of a line overlaps its neighbour
   bool local = false;   // rows: the stretches of a result are warps of one block, which merges them itself
   bool early = false;   // the kernel that merges partial results is launched early
   bool marks = false;   // the pass also writes the NaN record
@@ -61,11 +60,6 @@ struct Plan {
 // `marking` asks for the NaN record to be written in the same pass, where the layout allows.
 Plan plan_gather(const Reduction& r, const Target& target, bool marking = false);
 Plan plan_spread(const Reduction& r, const Target& target);
-
-// The sets of lanes that share a thread's columns.
-inline int64_t column_teams(const Reduction& r, const Plan& plan) {
-  return ceil_div(first(r.kept).size, plan.width) * count(rest(r.kept));
-}
 
 inline int64_t scratch_bytes(const Reduction& r, const Plan& plan) {
   return plan.splits > 1 && !plan.local ? plan.splits * r.outputs() * kStateBytes : 0;

@@ -142,7 +142,8 @@ constexpr int kColumnThreads = 64;
 template <class T, int V>
 __global__ void __launch_bounds__(kColumnThreads, 8) spread_columns_kernel(const __grid_constant__ Params<T> p) {
   const Selector<T>& s = p.selector;
-  int64_t position = global_thread();
+  const int lanes = p.plan.lanes, lane = threadIdx.x & (lanes - 1);
+  int64_t position = global_thread() >> p.lane_bits;
   const Offsets<5> base = p.outer(p.divisor.split(position));
   position *= p.plan.stretch;
   if (position >= p.length) return;
@@ -167,15 +168,16 @@ __global__ void __launch_bounds__(kColumnThreads, 8) spread_columns_kernel(const
     constexpr int kInFlight = 8;
     const auto run = [&](auto offsets_of) {
 #pragma unroll 1
-      for (int i = 0; i < n; i += kInFlight) {
+      for (int i = lane; i < n; i += kInFlight * lanes) {
         decltype(read(Offsets<2>{})) rows[kInFlight];
 #pragma unroll
-        for (int u = 0; u < kInFlight; ++u) rows[u] = read(offsets_of(position + min(i + u, n - 1)));
+        for (int u = 0; u < kInFlight; ++u) rows[u] = read(offsets_of(position + min(i + u * lanes, n - 1)));
 #pragma unroll
         for (int u = 0; u < kInFlight; ++u) {
-          if (i + u >= n) break;
-          store_selected<T, V>(p.dx + base[DENSE] + offsets_of(position + i + u)[DENSE],
-                               [&](int v) { return is_hit(rows[u], i + u, v) ? shares[v] : T{}; });
+          const int row = i + u * lanes;
+          if (row >= n) break;
+          store_selected<T, V>(p.dx + base[DENSE] + offsets_of(position + row)[DENSE],
+                               [&](int v) { return is_hit(rows[u], row, v) ? shares[v] : T{}; });
         }
       }
     };
@@ -265,7 +267,7 @@ void spread_as(const Reduction& r, const Plan& plan, Selection selection, const 
   }
   if (plan.route == Route::rows) return launch_flat(spread_rows_kernel<T>, p.teams * stretches * plan.lanes, stream, p);
   launch(plan.width > 1 ? spread_columns_kernel<T, kPerVector<T>> : spread_columns_kernel<T, 1>,
-         ceil_div(p.teams * stretches, kColumnThreads), kColumnThreads, 0, stream, p);
+         ceil_div(p.teams * stretches * plan.lanes, kColumnThreads), kColumnThreads, 0, stream, p);
 }
 
 }  // namespace

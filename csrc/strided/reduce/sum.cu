@@ -8,7 +8,7 @@ template <class T, bool kWritesRecord>
 struct Sum {
   using Element = T;
   using State = Wide<T>;
-  static constexpr bool kMarks = kWritesRecord;
+  static constexpr bool kMarks = kWritesRecord, kPrefetches = false;
 
   void* out;
   uint8_t* record;

@@ -45,7 +45,6 @@ STRIDED_INLINE void fetch_panel(T* panel, int pitch, const Lower<T>& s, const T*
                                 int threads) {
   // One panel ahead does not cover the latency of global memory, so a later one is called into the L2 cache.
   constexpr int kAhead = 2 * kPanel;
-  const auto prefetch = [](const T* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); };
   const int rows = s.n - start;
   matrix += start * (s.row[M] + s.across[M]);
   // These loops are short, and unrolling them would cost more to set up than it saves.

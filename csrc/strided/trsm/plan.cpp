@@ -27,7 +27,9 @@ bool plan_threads(Plan& plan, const Target& target) {
   plan.route = Route::threads;
   plan.threads = 128;
   const bool fusable = s.wants_gradient && plan.core.columns.size() <= 1;
-  plan.fused = fusable && columns <= 128 && footprint(columns, 3) <= budget;
+  // With few systems, the threads that would form one gradient are too few for many columns.
+  const bool lonely = n <= 16 && columns >= std::max<int64_t>(64, 8 * n) && count(s.batch) <= target.processors;
+  plan.fused = fusable && !lonely && columns <= 128 && footprint(columns, 3) <= budget;
   const int64_t one = footprint(std::min(columns, budget), plan.fused ? 3 : 2);
   const auto piece = [&](int64_t sides) {
     const int64_t most = (budget - n * (n | 1)) / (sides * (n | 1)) - 1;
@@ -138,8 +140,8 @@ Gradient plan_gradient(const System& core, const Target& target) {
   if (core.order() < 16 && count(core.batch) > target.processors) return Gradient::plain_product;
   if (core.columns.size() <= 1 && count(core.columns) <= 32) return Gradient::outer;
   // BLAS is faster on a large triangle, and in the types that it has tensor-core kernels for.
-  const bool fills_tiles =
-      core.order() > kTriangleSide / 4 && core.order() <= 256 && first(core.columns).size >= kTriangleDepth / 2;
+  const bool fills_tiles = core.order() > kTriangleSide / 4 && core.order() <= kTriangleOrder &&
+                           first(core.columns).size >= kTriangleDepth / 2;
   const bool indexable = core.columns.size() <= kMaxRank && count(core.columns) < INT32_MAX / 2;
   return core.dtype == Dtype::f32 && fills_tiles && indexable ? Gradient::triangle : Gradient::product;
 }
@@ -147,8 +149,11 @@ Gradient plan_gradient(const System& core, const Target& target) {
 int64_t triangle_stretches(const System& core, const Target& target) {
   const int64_t side = ceil_div(core.order(), kTriangleSide);
   const int64_t slices = ceil_div(first(core.columns).size, kTriangleDepth) * count(rest(core.columns));
-  const int64_t wanted = int64_t{3} * target.processors / (count(core.batch) * side * (side + 1) / 2);
-  return ceil_div(slices, ceil_div(slices, std::max<int64_t>(1, std::min(wanted, slices / 4))));
+  const int64_t wanted = int64_t{2} * target.processors / (count(core.batch) * side * (side + 1) / 2);
+  // The partial gradients stay within a third of the solution's size, or a megabyte.
+  const int64_t most =
+      std::max(count(core.columns) / (3 * core.order()), (1 << 18) / (count(core.batch) * core.order() * core.order()));
+  return ceil_div(slices, ceil_div(slices, std::max<int64_t>(1, std::min({wanted, slices / 4, most}))));
 }
 
 Summary summarize(const Plan& plan) {

@@ -83,7 +83,7 @@ Gradient plan_gradient(const System& core, const Target& target);
 
 // The triangle kernel takes a tile of DM over slices of the columns. If they are split into several stretches, DM is
 // that many dense copies of itself, to be summed.
-constexpr int kTriangleSide = 64, kTriangleDepth = 16;
+constexpr int kTriangleSide = 64, kTriangleDepth = 16, kTriangleOrder = 256;
 int64_t triangle_stretches(const System& core, const Target& target);
 
 // Elements of shared memory per row of a system, in the panels route.

@@ -1,5 +1,7 @@
 // The matrix's gradient for many columns in fp32, which may run over several axes. A block takes a 64x64 tile over
 // one stretch of the columns, and each warp a quarter of it, unless that lies outside the triangle.
+#include <numeric>
+
 #include "strided/device/span.cuh"
 #include "strided/trsm/gradient.cuh"
 
@@ -8,12 +10,16 @@ namespace {
 
 constexpr int kSide = kTriangleSide, kDepth = kTriangleDepth, kThreads = 128, kStages = 3;
 
+constexpr int kMostTiles = kTriangleOrder / kSide;
+
 struct Params {
   OuterSum<float> sum;
   Indexer<2> runs;  // the columns' outer axes
   Divisor32 stretches, slices_per_run;
   int run, slices, slices_per_stretch;
   int64_t dm_elements;
+  // The tiles in the order that blocks take them: those in the triangle first, so that they spread evenly over the GPU.
+  uint8_t order[kMostTiles * kMostTiles];
 };
 
 using Slice = float[kDepth][kSide + 4];
@@ -52,7 +58,9 @@ __global__ void __launch_bounds__(kThreads, 6) triangle_kernel(const __grid_cons
   const OuterSum<float>& s = p.sum;
   int system = blockIdx.x;
   const int stretch = p.stretches.split(system);
-  const int first_q = s.tiles.split(system) * kSide, first_r = s.tiles.split(system) * kSide;
+  const int across = s.tiles.split(system);
+  int tile = p.order[across + s.tiles.split(system) * s.tiles.value];
+  const int first_q = s.tiles.split(tile) * kSide, first_r = tile * kSide;
   const Offsets<3> base = s.batch(system);
   const int begin = stretch * p.slices_per_stretch;
   const int slices = s.touches(first_r, kSide, first_q, kSide) ? min(p.slices_per_stretch, p.slices - begin) : 0;
@@ -119,10 +127,19 @@ __global__ void __launch_bounds__(kThreads, 6) triangle_kernel(const __grid_cons
 void run_triangle(const System& s, const Buffers& buffers, int64_t stretches, cudaStream_t stream) {
   const OuterSum<float> sum(s, buffers, kSide);
   const int64_t run = first(s.columns).size, per_run = ceil_div(run, kDepth), slices = per_run * count(rest(s.columns));
-  launch(triangle_kernel, count(s.batch) * sum.tiles.value * sum.tiles.value * stretches, kThreads, 0, stream,
-         {sum, Indexer<2>(project(rest(s.columns), sum.factors[0].operand, sum.factors[1].operand)),
-          Divisor32(stretches), Divisor32(per_run), static_cast<int>(run), static_cast<int>(slices),
-          static_cast<int>(ceil_div(slices, stretches)), count(s.batch) * s.order() * s.order()});
+  Params p{sum,
+           Indexer<2>(project(rest(s.columns), sum.factors[0].operand, sum.factors[1].operand)),
+           Divisor32(stretches),
+           Divisor32(per_run),
+           static_cast<int>(run),
+           static_cast<int>(slices),
+           static_cast<int>(ceil_div(slices, stretches)),
+           count(s.batch) * s.order() * s.order()};
+  const int side = sum.tiles.value;
+  std::iota(p.order, p.order + side * side, 0);
+  std::stable_partition(p.order, p.order + side * side,
+                        [&](int tile) { return sum.lower ? tile / side >= tile % side : tile / side <= tile % side; });
+  launch(triangle_kernel, count(s.batch) * side * side * stretches, kThreads, 0, stream, p);
 }
 
 }  // namespace strided::trsm
