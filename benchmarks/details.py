@@ -1,4 +1,4 @@
-"""What the main benchmark leaves out: the host's cost and the CPU; on a GPU, ties, direct gradients and wide solves."""
+"""What the main benchmark leaves out: the host's cost and the CPU; on a GPU, ties, dense products, wide solves."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 import torchops
 from torchops._measure import training_step, wall_seconds
 from torchops.bench import workloads as w
-from torchops.bench.timing import STOCK, microseconds
+from torchops.bench.timing import STOCK, in_turns, microseconds
 
 CPU_WORKLOADS = [
     w.product("matmul plain", (512, 512), (512, 512), w.F32),
@@ -24,6 +24,7 @@ CPU_WORKLOADS = [
     w.product("matmul per-head weights", (64, 8, 16, 128), (8, 128, 128), w.F32),
     w.affine("addmm", 1024, 256, 512, w.F32),
     w.reduction("sum rows", "sum", (2048, 2048), 1, w.F32),
+    w.reduction("sum rows, 256 MiB", "sum", (8192, 8192), 1, w.F32),
     w.reduction("mean columns", "mean", (2048, 2048), 0, w.F32),
     w.reduction("nansum rows", "nansum", (2048, 2048), 1, w.F32),
     w.reduction("amax rows", "amax", (2048, 2048), 1, w.F32),
@@ -64,12 +65,24 @@ def ties_and_direct_gradients(workload: w.Workload) -> None:
     print(line)
 
 
+def at_one_clock(workload: w.Workload) -> None:
+    """Dense products make the GPU's clock swing, so the sides take turns, one step each."""
+    inputs, stock = workload.inputs("cuda"), partial(workload.call, STOCK)
+    torch.compiler.reset()
+    sides = (stock, torch.compile(stock, dynamic=False), partial(workload.call, torchops))
+    grad = torch.randn_like(stock(*inputs))
+    eager, compiled, ours = in_turns([training_step(side, inputs, grad) for side in sides], 100)
+    print(f"{workload.name:26} in turns: {eager / ours:.3f}x eager, {compiled / ours:.3f}x compile")
+
+
 cuda = torch.cuda.is_available()
 beside_stock(w.product("host cost, 8x8", (8, 8), (8, 8), w.F32), "cuda" if cuda else "cpu", repeats=300)
 if cuda:
     for workload in w.WORKLOADS:
         if workload.name.startswith(("amax", "amin", "max")):
             ties_and_direct_gradients(workload)
+        if workload.name in ("dense_bf16", "both_transposed_bf16", "addmm_mlp_bf16"):
+            at_one_clock(workload)
     for columns in (262140, 524280, 524281, 1048560, 5242800):
         wide = w.solve("", (16, 8, 8), (16, 8, columns), w.F32)
         time = microseconds(step_of(partial(wide.call, torchops), wide.inputs("cuda")), 10)

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,10 +37,8 @@ TOLERANCE = {
 _capture_stream = cache(torch.cuda.Stream)
 
 
-def microseconds(step: Step, milliseconds: float = 60) -> float:
-    """The median GPU time of a step, replayed from a CUDA graph with the L2 cache flushed."""
+def _capture(step: Step) -> torch.cuda.CUDAGraph:
     stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
-    torch.cuda.empty_cache()  # or the memory of earlier graphs is never given back
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()
@@ -47,20 +46,32 @@ def microseconds(step: Step, milliseconds: float = 60) -> float:
         step()
         graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
+    return graph
+
+
+def in_turns(steps: Sequence[Step], milliseconds: float) -> list[float]:
+    """Each step's median GPU time in microseconds, replayed in turn from CUDA graphs with the L2 cache flushed."""
+    torch.cuda.empty_cache()  # or the memory of earlier graphs is never given back
+    graphs = [_capture(step) for step in steps]
     flush = torch.empty(2**26, dtype=torch.int32, device="cuda")
 
-    def replay(times: int) -> float:
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(times)]
-        for start, end in events:
+    def replay(times: int) -> list[float]:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(times * len(graphs))]
+        for (start, end), graph in zip(events, cycle(graphs)):
             flush.zero_()
             start.record()
             graph.replay()
             end.record()
         torch.cuda.synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in events)
+        elapsed = [start.elapsed_time(end) for start, end in events]
+        return [statistics.median(elapsed[i :: len(graphs)]) for i in range(len(graphs))]
 
     flush_milliseconds = 0.1
-    return 1e3 * replay(max(3, int(milliseconds / (replay(3) + flush_milliseconds))))
+    return [1e3 * time for time in replay(max(3, int(milliseconds / (max(replay(3)) + flush_milliseconds))))]
+
+
+def microseconds(step: Step, milliseconds: float = 60) -> float:
+    return in_turns([step], milliseconds)[0]
 
 
 @dataclass(frozen=True)

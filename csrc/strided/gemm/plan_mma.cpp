@@ -62,6 +62,7 @@ MmaLayout::MmaLayout(const Product& p) {
     // A load fills the end of a vector with zeros, but a store has to end on one.
     int64_t strides = across[operand].stride[operand] | (operand == C ? n.size : 0);
     for (const auto& axis : join(p.batch, rest(p.k))) strides |= axis.stride[operand];
+    if (strides == 0) strides = along[operand].size;  // nothing follows a single line
     width[operand] =
         along[operand].stride[operand] == 1 ? std::min(p.alignment[operand], alignment_of(2 * strides)) / 2 : 1;
   }

@@ -75,6 +75,8 @@ Side side_of(const Axes<N>& rows, const Axes<N>& columns, const Axes<N>& batch, 
   int64_t strides = stores ? line[0].size : 0;
   for (const auto& axis : join(join(rest(line), side.along == 0 ? columns : rows), batch))
     strides |= axis.stride[operand];
+  // Nothing follows a single line, so its last vector has to be whole too.
+  if (strides == 0) strides = line[0].size;
   side.access = static_cast<Access>(std::min(alignment, alignment_of(2 * strides)) / 2);
   if (side.access == Access::single && (!stores || line.size() == 1)) side.access = Access::skewed;
   return side;

@@ -27,11 +27,13 @@ struct Strip {
   static constexpr bool kSkewed = kAccess == Access::skewed;
   static constexpr int kWidth = kSkewed ? 8 : static_cast<int>(kAccess), kLanes = kSide / kWidth, kStep = 32 / kLanes;
 
+  const Bits* end;
   int first_line, pitch, side_area;
   bool along_second;
 
   STRIDED_INLINE Strip(const View& view, const Memory& memory, int warp)
-      : first_line(warp % 4 * kStrip),
+      : end(view.end),
+        first_line(warp % 4 * kStrip),
         pitch(view.pitch),
         side_area(memory.side_area),
         along_second(view.side.along == 1) {}
@@ -48,6 +50,8 @@ struct Strip {
     const int line = lane_index() / kLanes, byte = lane_index() % kLanes * 2 * kWidth;
     const uint32_t strip = block_address(slot) + first_line * kLineBytes;
     if constexpr (kSkewed) {
+      if (lines > 0 && length > 0 && from + int64_t{min(lines, kStrip) - 1} * pitch + min(length, kSide) + 8 > end)
+        return load_last(slot, from, lines, length);
       // Nine aligned vectors hold a line. The last goes to the side area, with the skew.
       const auto fetch = [&](uint32_t to, int i, int offset) {
         const auto* start = reinterpret_cast<const char*>(from + int64_t{i} * pitch);
@@ -91,6 +95,17 @@ struct Strip {
   }
 
  private:
+  // An aligned vector might pass the operand's end here, so the elements go straight into place, with no skew.
+  STRIDED_INLINE void load_last(int slot, const Bits* from, int lines, int length) const {
+#pragma unroll 8
+    for (int e = lane_index(); e < kStrip * kSide; e += 32) {
+      const int line = e / kSide, i = e % kSide;
+      *reinterpret_cast<Bits*>(block_memory(slot * kBlockBytes + swizzled(first_line + line, 2 * i))) =
+          line < lines && i < length ? __ldg(from + int64_t{line} * pitch + i) : 0;
+    }
+    if (lane_index() < kStrip) skews(slot)[lane_index()] = 0;
+  }
+
   STRIDED_INLINE uint4* overflow(int slot) const {
     return reinterpret_cast<uint4*>(block_memory(side_area + slot * kSideAreaBytes)) + first_line;
   }

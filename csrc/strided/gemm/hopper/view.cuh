@@ -29,6 +29,11 @@ struct Track {
         size(static_cast<int>(first(group).size)),
         runs(static_cast<int>(count(rest(group)))) {}
 
+  // The offset of the last element.
+  int64_t last() const {
+    return (size - 1) * strides[0] + (middle.value - 1) * strides[1] + (runs / middle.value - 1) * strides[2];
+  }
+
   STRIDED_INLINE Piece at(unsigned position) const {
     const unsigned index = run.split(position);
     const int valid = size - static_cast<int>(position < runs ? index : run.value);
@@ -39,6 +44,7 @@ struct Track {
 
 struct View {
   Bits* data;
+  const Bits* end;
   Track batch, groups[2];
   Side side;
   int pitch;  // between lines
@@ -46,6 +52,7 @@ struct View {
   template <int N>
   View(const void* base, const Axes<N>& items, const Track& rows, const Track& columns, int operand, Side how)
       : data(static_cast<Bits*>(const_cast<void*>(base))),
+        end(data + reach(items, operand) + rows.last() + columns.last()),
         batch(items, first(items).size, operand),
         groups{rows, columns},
         side(how),
