@@ -35,6 +35,7 @@ def _summarise(rows: list[dict[str, Any]]) -> None:
                 mean, slower = statistics.geometric_mean(ratios), sum(ratio < 0.9 for ratio in ratios)
                 losses = "" if base == "floor" else f", {slower} of {len(ratios)} under 0.9"
                 print(f"{family}: {base}/ours geomean {mean:.2f}, least {min(ratios):.2f}{losses}")
+    print(f"{sum(not row['correct'] for row in rows)} of {len(rows)} wrong")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -112,6 +112,32 @@ void find_ties_as(const Reduction& r, bool nan_ties, const Buffers& buffers) {
 }
 
 template <class T>
+void reduce_short_rows_as(const Reduction& r, int sign, bool nan_ties, const Buffers& buffers) {
+  using W = at::opmath_type<T>;
+  const TieFormat format(r.length());
+  const Axes<2> kept = project(r.kept, X, OUT);
+  const int64_t length = r.length();
+  const int64_t step = first(r.reduced).stride[X];
+  const auto one_row = [=](const std::array<int64_t, 2>& at) {
+    const T* row = static_cast<const T*>(buffers.x) + at[0];
+    // Random data defeats branch prediction, so these loops only select.
+    W best = sign * W(row[0]);
+    uint64_t nans = 0;
+    uint64_t ties = 0;
+    for (int64_t i = 0; i < length; ++i) {
+      best = std::max(best, sign * W(row[i * step]));
+      nans |= uint64_t{at::_isnan(W(row[i * step]))} << i;
+    }
+    best *= sign;
+    for (int64_t i = 0; i < length; ++i) ties |= uint64_t{W(row[i * step]) == best} << i;
+    static_cast<T*>(buffers.out)[at[1]] = nans != 0 ? std::numeric_limits<T>::quiet_NaN() : T(best);
+    if (buffers.record != nullptr) format.store(buffers.record, at[1], nans == 0 ? ties : nan_ties ? nans : 0);
+  };
+  at::parallel_for(0, r.outputs(), ceil_div(GRAIN_SIZE, length),
+                   [&](int64_t begin, int64_t end) { for_each_offset(kept, begin, end, one_row); });
+}
+
+template <class T>
 void spread_ties_as(const Reduction& r, Selection selection, const Buffers& buffers) {
   using W = at::opmath_type<T>;
   const T* x = static_cast<const T*>(buffers.x);
@@ -175,6 +201,14 @@ void mark_nans(const Reduction& r, at::ScalarType type, const Buffers& buffers) 
 
 void find_ties(const Reduction& r, at::ScalarType type, Selection selection, const Buffers& buffers) {
   DISPATCH_ORDERED(type, [&] { find_ties_as<scalar_t>(r, selection == Selection::equal_or_nan, buffers); });
+}
+
+bool reduce_short_rows(const Reduction& r, at::ScalarType type, int sign, Selection selection, const Buffers& buffers) {
+  if (!r.inner_is_reduced() || r.reduced.size() != 1 || r.length() > 32 || !at::isFloatingType(type)) return false;
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, type, "extremum", [&] {
+    reduce_short_rows_as<scalar_t>(r, sign, selection == Selection::equal_or_nan, buffers);
+  });
+  return true;
 }
 
 void spread(const Reduction& r, at::ScalarType type, Selection selection, const Buffers& buffers) {

@@ -155,6 +155,7 @@ void run_mark_nans(const Pass& pass) {
 void run_extremum(const Pass& pass, int sign, Selection selection) {
   const auto on_cpu = [&](const Reduction& r, const Buffers& buffers) {
     at::Tensor out = pass.out;
+    if (sign != 0 && cpu::reduce_short_rows(r, out.scalar_type(), sign, selection, buffers)) return;
     if (sign > 0) at::amax_out(out, pass.x, pass.dims.list(), pass.dims.keepdim());
     if (sign < 0) at::amin_out(out, pass.x, pass.dims.list(), pass.dims.keepdim());
     if (pass.record.defined()) cpu::find_ties(r, out.scalar_type(), selection, buffers);

@@ -57,12 +57,14 @@ void run_extremum(const Pass& pass, int sign, Selection selection);
 // grad and the record to dx.
 void run_spread(const Pass& pass, Selection selection);
 
-// The CPU's loops. Its sums and extrema are ATen's, which already run at memory speed.
+// The CPU's loops. Its sums and extrema are ATen's, which already run at memory speed on all but short rows.
 namespace cpu {
 using strided::reduce::Buffers;
 using strided::reduce::Reduction;
 void mark_nans(const Reduction& r, at::ScalarType type, const Buffers& buffers);
 void find_ties(const Reduction& r, at::ScalarType type, Selection selection, const Buffers& buffers);
+// Writes the result and any record in one pass, and returns true, if the rows are short.
+bool reduce_short_rows(const Reduction& r, at::ScalarType type, int sign, Selection selection, const Buffers& buffers);
 void spread(const Reduction& r, at::ScalarType type, Selection selection, const Buffers& buffers);
 }  // namespace cpu
 

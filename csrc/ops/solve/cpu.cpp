@@ -11,39 +11,63 @@ namespace {
 using namespace strided;
 using namespace strided::trsm;
 
-template <class T>
-void substitute_column(const System& s, const T* m, const T* b, T* x) {
+// Solves `count` columns, at most kWide. Several are solved side by side in a copy, which vectorises.
+template <int kWide, class T>
+void substitute_columns(const System& s, int64_t count, const T* m, const T* b, T* x) {
+  using Row = std::array<T, kWide>;
   const int64_t n = s.order();
   const auto& row = s.rows.stride;
+  const auto column = first(s.columns).stride;
   const auto element = [&](int64_t i, int64_t j) {
     const T value = m[i * row[M] + j * s.across.stride[M]];
     if constexpr (c10::is_complex<T>::value) return s.conj ? std::conj(value) : value;
     return value;
   };
+  std::array<Row, kWide == 1 ? 1 : kSideBySideOrder> solved;
   for (int64_t step = 0; step < n; ++step) {
     const int64_t i = s.upper ? n - 1 - step : step;
-    T rest = b[i * row[B]];
+    Row rest;
+    for (int c = 0; c < kWide; ++c) rest[c] = b[i * row[B] + std::min<int64_t>(c, count - 1) * column[B]];
     for (int64_t known = 0; known < step; ++known) {
       const int64_t j = s.upper ? n - 1 - known : known;
-      rest -= element(i, j) * x[j * row[X]];
+      const T factor = element(i, j);
+      const T* unknowns = kWide == 1 ? x + j * row[X] : solved[j].data();
+#pragma omp simd
+      for (int c = 0; c < kWide; ++c) rest[c] -= factor * unknowns[c];
     }
-    x[i * row[X]] = s.unit ? rest : rest / element(i, i);
+    if (!s.unit) {
+      const T diagonal = element(i, i);
+      for (T& value : rest) value /= diagonal;
+    }
+    solved[kWide == 1 ? 0 : i] = rest;
+    for (int c = 0; c < count; ++c) x[i * row[X] + c * column[X]] = rest[c];
   }
+}
+
+template <int kWide, class T>
+void substitute_as(const System& s, const Buffers& buffers) {
+  const Axis<5> inner = first(s.columns);
+  // The last operand counts the columns of the innermost axis.
+  Axes<4> sets = project(join(rest(s.columns), s.batch), M, B, X, M);
+  for (auto& axis : sets) axis.stride[3] = 0;
+  if (inner.size > 1)
+    sets.insert(sets.begin(),
+                {ceil_div(inner.size, kWide), {0, kWide * inner.stride[B], kWide * inner.stride[X], kWide}});
+  at::parallel_for(0, count(sets), ceil_div(at::internal::GRAIN_SIZE, kWide * s.order() * s.order()),
+                   [&](int64_t begin, int64_t end) {
+                     for_each_offset(sets, begin, end, [&](const auto& at) {
+                       substitute_columns<kWide>(
+                           s, std::min<int64_t>(kWide, inner.size - at[3]), static_cast<const T*>(buffers.m) + at[M],
+                           static_cast<const T*>(buffers.b) + at[B], static_cast<T*>(buffers.x) + at[X]);
+                     });
+                   });
 }
 
 }  // namespace
 
 void substitute_by_loops(const System& s, at::ScalarType type, const Buffers& buffers) {
-  const Axes<3> columns = project(join(s.columns, s.batch), M, B, X);
   AT_DISPATCH_FLOATING_AND_COMPLEX_TYPES(type, "triangular_solve", [&] {
-    at::parallel_for(0, count(columns), ceil_div(at::internal::GRAIN_SIZE, s.order() * s.order()),
-                     [&](int64_t begin, int64_t end) {
-                       for_each_offset(columns, begin, end, [&](const auto& at) {
-                         substitute_column(s, static_cast<const scalar_t*>(buffers.m) + at[M],
-                                           static_cast<const scalar_t*>(buffers.b) + at[B],
-                                           static_cast<scalar_t*>(buffers.x) + at[X]);
-                       });
-                     });
+    (goes_side_by_side(s) ? substitute_as<8, scalar_t> : substitute_as<1, scalar_t>)(s, buffers);
   });
 }
 

@@ -82,7 +82,7 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
     split(plan, r.outputs(), 2 * in_flight, wanted_threads(target, 64));
     // A second kernel takes longer than a second round of reads.
     if (plan.lanes == 32 && plan.groups > 32 * in_flight && (plan.splits > 1 || r.outputs() <= target.processors) &&
-        plan.splits <= 2 * kWarps) {
+        plan.splits <= int64_t{2} * kWarps) {
       plan.local = true;
       plan.splits = std::min<int64_t>(
           kWarps,

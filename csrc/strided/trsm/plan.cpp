@@ -120,7 +120,7 @@ Plan plan(System system, const Target& target) {
   if (target.routes == Routes::reference) return plan;
   if (!target.cuda) {
     // Below this, calling LAPACK costs more than the substitution.
-    if (s.order() * s.order() * count(s.columns) > 1024) plan.route = Route::vendor;
+    if (s.order() * s.order() * count(s.columns) > (goes_side_by_side(s) ? 8192 : 1024)) plan.route = Route::vendor;
     return plan;
   }
   if (s.batch.size() > kMaxRank || s.columns.size() > kMaxRank) return plan;

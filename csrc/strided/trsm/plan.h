@@ -70,6 +70,12 @@ inline int64_t partial_gradients(const Plan& plan) {
   return plan.slices == 0 && plan.route != Route::streams ? 0 : ceil_div(count(plan.core.columns), plan.columns);
 }
 
+// Whether the CPU's loops solve several columns at once.
+constexpr int kSideBySideOrder = 32;
+inline bool goes_side_by_side(const System& core) {
+  return core.order() <= kSideBySideOrder && first(core.columns).size >= 4 && !is_complex(core.dtype);
+}
+
 Plan plan(System system, const Target& target);
 
 // Who forms DM where the solve's kernel does not.
