@@ -1,4 +1,4 @@
-"""What the main benchmark leaves out: the host's cost and the CPU; on a GPU, ties, dense products, wide solves."""
+"""What the main benchmark leaves out: the host's cost and the CPU; on a GPU, ties and wide solves."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 import torchops
 from torchops._measure import training_step, wall_seconds
 from torchops.bench import workloads as w
-from torchops.bench.timing import STOCK, in_turns, microseconds
+from torchops.bench.timing import STOCK, microseconds
 
 CPU_WORKLOADS = [
     w.product("matmul plain", (512, 512), (512, 512), w.F32),
@@ -65,24 +65,12 @@ def ties_and_direct_gradients(workload: w.Workload) -> None:
     print(line)
 
 
-def at_one_clock(workload: w.Workload) -> None:
-    """Dense products make the GPU's clock swing, so the sides take turns, one step each."""
-    inputs, stock = workload.inputs("cuda"), partial(workload.call, STOCK)
-    torch.compiler.reset()
-    sides = (stock, torch.compile(stock, dynamic=False), partial(workload.call, torchops))
-    grad = torch.randn_like(stock(*inputs))
-    eager, compiled, ours = in_turns([training_step(side, inputs, grad) for side in sides], 100)
-    print(f"{workload.name:26} in turns: {eager / ours:.3f}x eager, {compiled / ours:.3f}x compile")
-
-
 cuda = torch.cuda.is_available()
 beside_stock(w.product("host cost, 8x8", (8, 8), (8, 8), w.F32), "cuda" if cuda else "cpu", repeats=300)
 if cuda:
     for workload in w.WORKLOADS:
         if workload.name.startswith(("amax", "amin", "max")):
             ties_and_direct_gradients(workload)
-        if workload.name in ("dense_bf16", "both_transposed_bf16", "addmm_mlp_bf16"):
-            at_one_clock(workload)
     for columns in (262140, 524280, 524281, 1048560, 5242800):
         wide = w.solve("", (16, 8, 8), (16, 8, columns), w.F32)
         time = microseconds(step_of(partial(wide.call, torchops), wide.inputs("cuda")), 10)

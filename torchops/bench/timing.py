@@ -118,10 +118,8 @@ def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds
     )
     row: dict[str, Any] = {"family": workload.family, "name": workload.name, "floor": floor, "error": error}
     row["correct"] = error <= TOLERANCE[grad.dtype]
-    # A busy GPU soon lowers its clock. So it is warmed first, and the sides are timed in one order and then the other.
-    microseconds(steps["eager"], milliseconds)
-    for side in (*steps, *reversed(steps)):
-        row[side] = row.get(side, 0) + microseconds(steps[side], milliseconds / 2) / 2
+    # A busy GPU soon lowers its clock, so the sides take turns, one step each.
+    row.update(zip(steps, in_turns(list(steps.values()), milliseconds), strict=True))
     for side, step in steps.items():
         row[f"{side}_mb"] = peak_bytes(step, cuda=True) / 2**20
     return row
