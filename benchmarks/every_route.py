@@ -38,6 +38,10 @@ REDUCTIONS = [
     ((4100, 8), 0),
     ((70, 37), 0),
     ((5, 3, 63), (0, 2)),
+    ((301, 5, 3), 1),
+    ((1501, 70, 3), 1),
+    ((5, 2999, 36), 1),
+    ((66001, 8), 0),
 ]
 SOLVES = [
     ((701, 3, 3), (701, 3, 1)),
@@ -49,6 +53,8 @@ SOLVES = [
     ((9, 32, 32), (9, 32, 1)),
     ((2, 131, 131), (2, 131, 1)),
     ((70, 70), (17, 70, 21)),
+    ((3, 13, 13), (333, 3, 13, 1)),
+    ((2, 27, 27), (201, 2, 27, 1)),
     ((300, 300), (300, 1100)),
 ]
 launched: set[tuple[str, str]] = set()
@@ -81,7 +87,7 @@ for routes, layouts in (
             run(w.affine("", 3001, 40, 72, w.BF16), layout)
             if routes in ("auto", "reference"):
                 for shape, dim in REDUCTIONS:
-                    for op, dtype in (("amax", w.BF16), ("nansum", w.F32)):
+                    for op, dtype in (("amax", w.BF16), ("nansum", w.F32), ("sum", w.BF16)):
                         run(w.reduction("", op, shape, dim, dtype), layout)
                 for a, b in SOLVES[: -1 if routes == "reference" else None]:
                     run(w.solve("", a, b, w.F64 if layout == "stepped" else w.F32), layout)

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from layouts import LAYOUTS, make
+from layouts import FLOATING, LAYOUTS, make
 from oracle import assert_multilinear, with_gradients
 
 import torchops
@@ -108,3 +108,44 @@ def test_a_compiled_linear_has_eagers_gradients(rows, k, n):
     torch.compiler.reset()
     compiled = torch.compile(torchops.linear, backend="aot_eager", fullgraph=True)
     assert all(map(torch.equal, with_gradients(compiled, inputs, grad), with_gradients(torchops.linear, inputs, grad)))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((12, 3, 200), (1, 200, 30)),
+        ((5, 4, 9, 7), (1, 1, 7, 3)),
+        ((3, 1, 5, 17), (1, 4, 17, 6)),
+        ((3, 2011), (2011, 2)),
+    ],
+    ids=str,
+)
+def test_a_small_backward_is_one_launch(shapes):
+    for layout, dtype in zip(LAYOUTS, itertools.cycle(FLOATING)):
+        x, y = (make(shape, dtype, "cuda", layout) for shape in shapes)
+        if layout == "heads":
+            assert "in the same launch" in torchops.explain("matmul", x, y, quiet=True)["dy"].detail
+        assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((x @ y).shape, dtype, "cuda", layout))
+
+
+def test_kernels_that_start_early_wait_for_their_inputs():
+    """Each step reads the last one's result, and reuses the memory of the one before."""
+    start, weight, grad = make((40, 24), device="cuda"), make((24, 24), device="cuda") / 5, make((40,), device="cuda")
+
+    def chain(pause):
+        x = start
+        for _ in range(50):
+            x = pause(torchops.matmul(x, weight))
+            top = pause(torchops.amax(x, 1))
+            dx = pause(torch.ops.torchops.amax_grad(x, top, grad, [1]))
+            shift = pause(torch.ops.torchops.sum_grad(pause(torchops.mean(dx, 0)), x.shape, [0]))
+            x = pause(torchops.addmm(shift, x, weight))
+        return x
+
+    want = chain(lambda t: (torch.cuda.synchronize(), t)[1])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = chain(lambda t: t)
+    graph.replay()
+    assert want.isfinite().all()
+    assert torch.equal(got, want)

@@ -38,6 +38,9 @@ PROBLEMS = [
     ((150, 2500), [1]),
     ((5, 3, 7, 9), [0, 2, 3]),
     ((9, 3, 11, 8), [0, 2]),
+    ((301, 5, 3), [1]),
+    ((41, 19, 12), [1]),
+    ((2, 700, 36), [1]),
     ((2,) * 9, [0, 2, 4, 6, 8]),
 ]
 
@@ -127,6 +130,18 @@ def test_many_odd_rows(device, op, length):
         ("nans", "misaligned"),
     ):
         check(op, LAYOUTS[layout](data((4500, length), torch.bfloat16, device, kind)), [1])
+
+
+@pytest.mark.parametrize("shape", [(1601, 70, 3), (431, 33, 13), (90001, 4, 6), (101, 130, 49)], ids=str)
+@pytest.mark.parametrize("op", ["mean", "nansum", "amax", "min"])
+def test_many_narrow_columns(device, op, shape):
+    for kind, dtype, layout in (
+        ("random", torch.float32, "contiguous"),
+        ("ties", torch.bfloat16, "contiguous"),
+        ("ties", torch.float32, "misaligned"),
+        ("nans", torch.bfloat16, "misaligned"),
+    ):
+        check(op, LAYOUTS[layout](data(shape, dtype, device, kind)), [1])
 
 
 @pytest.mark.parametrize("layout", DENSE)
@@ -227,6 +242,28 @@ def test_the_gradient_of_a_sum_is_a_view_of_a_fresh_tensor(device, op):
     _, dx = with_gradients(lambda t: getattr(torchops, op)(t, 1), [make((4, 100), device=device)], grad)
     assert (dx.stride(), dx.untyped_storage().nbytes()) == ((1, 0), grad.nbytes)
     assert dx.data_ptr() != grad.data_ptr()
+
+
+@pytest.mark.parametrize("sharer", ["none", "hook", "view", "branch"])
+def test_a_sum_copies_its_incoming_gradient_only_if_others_can_see_it(device, sharer):
+    x, other = (make(shape, device=device).requires_grad_() for shape in ((4, 100), (4,)))
+    out, seen = torchops.sum(x, 1), []
+    if sharer == "hook":
+        out.register_hook(seen.append)
+    result = 2 * {"branch": out + other, "view": torch.cat([out, other])}.get(sharer, out)
+    grad = torch.randn_like(result)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        dx, _ = torch.autograd.grad(result, [x, other], grad, allow_unused=True)
+    assert torch.equal(dx, 2 * grad[:4, None].expand(4, 100))
+    assert any(event.name == "aten::empty_like" for event in profile.events()) == (sharer != "none")
+
+
+@pytest.mark.parametrize("dtype", FLOATING, ids=str)
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 301, 333)], ids=str)
+def test_sum_grad_copies_any_layout(device, dtype, shape):
+    for layout in LAYOUTS:
+        grad = make(shape, dtype, device, layout)
+        assert torch.equal(ops.sum_grad(grad, [2, *shape], [0]), grad.expand(2, *shape))
 
 
 @pytest.mark.parametrize("op", SUMS)

@@ -41,6 +41,9 @@ PROBLEMS = [
     ((2,), (7, 2), 3, 200),
     ((), (21,), 70, 19),
     ((), (), 150, 1000),
+    ((3,), (333, 3), 6, 1),
+    ((2,), (9, 2), 27, 31),
+    ((), (1100,), 13, 1),
 ]
 
 
@@ -181,6 +184,7 @@ def test_bad_input_is_named(shapes, message):
         ((64, 512, 512), (64, 512, 1), "panels panels outer", "batch=64 order=512 columns=1"),
         ((256, 256), (512, 256, 1), "panels panels triangle", "batch=1 order=256 columns=512"),
         ((16, 8, 8), (16, 8, 10**6), "threads streams streams", "batch=16 order=8 columns=1000000"),
+        ((8, 20, 20), (10**5, 8, 20, 1), "teams teams teams", "batch=8 order=20 columns=100000"),
         ((4096, 4096), (4096, 4096), "blocked blocked blas", "batch=1 order=4096 columns=4096"),
     ],
 )

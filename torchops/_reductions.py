@@ -23,7 +23,12 @@ def _reduce(op: Any, x: Tensor, dim: Dim, keepdim: bool, numpy_names: dict[str, 
         dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
         if numpy_names:
             raise TypeError(f"torchops: unexpected keyword argument {next(iter(numpy_names))!r}")
-    return op(x, () if dim is None else dim if isinstance(dim, Sequence) else (dim,), keepdim, **options)
+    return op(
+        x,
+        () if dim is None else (dim,) if type(dim) is int or not isinstance(dim, Sequence) else dim,
+        keepdim,
+        **options,
+    )
 
 
 def _total(

@@ -13,4 +13,11 @@ inline void check(cudaError_t status, const char* what) {
     throw std::runtime_error(std::string("torchops: ") + what + ": " + cudaGetErrorString(status));
 }
 
+// What the current GPU's kernels were compiled for. It may be running PTX that was made for an older one.
+struct CompiledCode {
+  int capability = 0;
+  bool wgmma = false;
+};
+const CompiledCode& compiled_code();
+
 }  // namespace strided

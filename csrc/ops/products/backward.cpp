@@ -5,6 +5,7 @@
 #include "ops/products/product.h"
 #include "ops/reductions/records.h"
 #include "ops/support/planning.h"
+#include "strided/gemm/joint.h"
 
 namespace torchops {
 namespace {
@@ -17,6 +18,18 @@ Backward backward_of(const Tensor& g, const Tensor& x, const Tensor& y, const Te
           right_of(dy, "dy", ty)};
 }
 
+// Writes whichever of dx and dy is defined, a product each.
+void contract_separately(const Backward& t, std::complex<double> alpha) {
+  using namespace strided::gemm::joint;
+  const Scaling scaling{alpha, 0, {}};
+  SharedOperand packed_grad;
+  SharedOperand* shared = t[DX].tensor.defined() && t[DY].tensor.defined() ? &packed_grad : nullptr;
+  packed_grad.sharing.operand = strided::gemm::A;
+  if (t[DX].tensor.defined()) contract(t[G], t[Y].adjoint(), t[DX], scaling, shared);
+  packed_grad.sharing.operand = strided::gemm::B;
+  if (t[DY].tensor.defined()) contract(t[X].adjoint(), t[G], t[DY], scaling, shared);
+}
+
 // dx = alpha * g y^H if y is given, and dy = alpha * x^H g if x is given. Neither needs its own operand's values,
 // which is why this takes sizes and strides where the public operators take tensors.
 struct BothGradients {
@@ -27,19 +40,13 @@ struct BothGradients {
     if (!is_blas_type(g.scalar_type())) return stock(x, y, g, x_sizes, dx_strides, y_sizes, dy_strides, tx, ty, alpha);
     const Tensor dx = y ? at::empty_strided_symint(x_sizes, dx_strides, g.options()) : Tensor();
     const Tensor dy = x ? at::empty_strided_symint(y_sizes, dy_strides, g.options()) : Tensor();
-    if (x && y && contract_jointly(backward_of(g, *x, *y, dx, dy, tx, ty), {}, to_complex(alpha))) return {dx, dy};
-    const Matrices grad = result_of(g, "out_grad", x_sizes.size(), y_sizes.size());
-    const Scaling scaling{to_complex(alpha), 0, {}};
-    SharedOperand packed_grad;
-    SharedOperand* shared = x && y ? &packed_grad : nullptr;
-    if (y) {
-      packed_grad.sharing.operand = strided::gemm::A;
-      contract(grad, right_of(*y, "y", ty).adjoint(), left_of(dx, "dx", tx), scaling, shared);
-    }
-    if (x) {
-      packed_grad.sharing.operand = strided::gemm::B;
-      contract(left_of(*x, "x", tx).adjoint(), grad, right_of(dy, "dy", ty), scaling, shared);
-    }
+    // An operand that is not given is never read, and its gradient has its shape.
+    const Tensor& left = x ? *x : dx;
+    const Tensor& right = y ? *y : dy;
+    if (!x && !y) return {};
+    const Backward t = backward_of(g, left, right, dx, dy, tx, ty);
+    if (!x || !y || contract_jointly(t, {}, to_complex(alpha)) == Written::nothing)
+      contract_separately(t, to_complex(alpha));
     return {dx, dy};
   }
 
@@ -171,15 +178,13 @@ struct WithBiasGradient {
     // A compiled graph calls this directly, and the products write through views that autograd must not see.
     const at::AutoDispatchBelowADInplaceOrView guard;
     const Blueprint bias{{g.sym_size(-1)}, {1}};
-    {
-      const Tensor dx = at::empty_strided_symint(x.sym_sizes(), dx_strides, g.options());
-      const Tensor dy = at::empty_strided_symint(y.sym_sizes(), dy_strides, g.options());
-      const Tensor dbias = at::empty_symint(bias.sizes, g.options());
-      if (contract_jointly(backward_of(g, x, y, dx, dy, tx, ty), dbias, to_complex(alpha))) return {dx, dy, dbias};
-    }
-    const auto [dx, dy] =
-        BothGradients::kernel(x, y, g, x.sym_sizes(), dx_strides, y.sym_sizes(), dy_strides, tx, ty, alpha);
-    return {dx, dy, addend_gradient(g, bias, 1)};
+    const Tensor dx = at::empty_strided_symint(x.sym_sizes(), dx_strides, g.options());
+    const Tensor dy = at::empty_strided_symint(y.sym_sizes(), dy_strides, g.options());
+    const Tensor dbias = at::empty_symint(bias.sizes, g.options());
+    const Backward t = backward_of(g, x, y, dx, dy, tx, ty);
+    const Written written = contract_jointly(t, dbias, to_complex(alpha));
+    if (written == Written::nothing) contract_separately(t, to_complex(alpha));
+    return {dx, dy, written == Written::operands_and_bias ? dbias : addend_gradient(g, bias, 1)};
   }
 };
 

@@ -7,6 +7,7 @@
 
 #include <unordered_map>
 
+#include "ops/support/copy.h"
 #include "ops/support/planning.h"
 
 namespace torchops {
@@ -19,7 +20,7 @@ bool is_row_bias(const Scaling& scaling, const Matrices& c) {
   const at::Tensor& bias = scaling.addend;
   return scaling.beta == 1.0 && bias.dim() >= 1 && c.column_dim == c.tensor.dim() - 1 &&
          bias.size(-1) == bias.numel() && bias.numel() == c.tensor.size(-1) && bias.stride(-1) == 1 && !bias.is_neg() &&
-         alignment(bias) == kVectorBytes;
+         !bias.is_conj() && alignment(bias) == kVectorBytes;
 }
 
 Product describe_product(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling) {
@@ -78,14 +79,6 @@ const ProductBackend& backend_for([[maybe_unused]] const at::Tensor& t) {
   return cpu_products();
 }
 
-void copy(const Packing& packing, int from, const at::Tensor& source, const at::Tensor& destination,
-          bool conj = false) {
-  if (!conj && backend_for(source).copy_lines(packing.axes, from, source, destination)) return;
-  const at::Tensor values = raw_view(source, packing.axes, from);
-  values._set_conj(conj);
-  raw_view(destination, packing.axes, 1 - from).copy_(values);
-}
-
 void execute(const Plan& plan, const Product& product, const ProductBackend::Tensors& operands, const Scaling& scaling,
              SharedOperand* shared) {
   const at::Tensor& result = operands[C];
@@ -102,7 +95,7 @@ void execute(const Plan& plan, const Product& product, const ProductBackend::Ten
       continue;
     }
     core[i] = at::empty({plan.packed[i]->elements}, result.options());
-    copy(*plan.packed[i], 0, operands[i], core[i], product.conj[i]);
+    copy_stored(plan.packed[i]->axes, 0, operands[i], core[i], product.conj[i]);
     for (const auto& margin : plan.packed[i]->margins) raw_view(core[i], margin.axes, 0, margin.offset).zero_();
     if (is_shared) shared->packed = core[i];
   }
@@ -115,15 +108,15 @@ void execute(const Plan& plan, const Product& product, const ProductBackend::Ten
 
   if (plan.core.addend != Addend::row || !backend.multiply_with_bias(plan, core, alpha, scaling.addend)) {
     const bool adds = scaling.beta != 0.0;
-    if (adds && !scaling.addend.is_same(result)) result.copy_(scaling.addend);
+    if (adds && !scaling.addend.is_same(result)) copy_values(scaling.addend, result);
     if (plan.partials != 0) {
       backend.multiply(plan, core, 1, 0);
       return backend.add_partials(plan, core[C], result, alpha, scaling.beta);
     }
-    if (adds && unpacking) copy(*unpacking, 0, result, core[C]);
+    if (adds && unpacking) copy_stored(unpacking->axes, 0, result, core[C]);
     backend.multiply(plan, core, alpha, scaling.beta);
   }
-  if (unpacking) copy(*unpacking, 1, core[C], result);
+  if (unpacking) copy_stored(unpacking->axes, 1, core[C], result);
 }
 
 }  // namespace

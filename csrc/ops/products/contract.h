@@ -49,9 +49,10 @@ void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Sca
 // The incoming gradient of x y, the operands, and their gradients, in the order of strided::gemm::joint.
 using Backward = std::array<Matrices, 5>;
 
-// Writes both gradients times alpha, and g's sum over its rows if `dbias` is defined, from one pass over g. Returns
-// false, having done nothing, where separate products are as fast.
-bool contract_jointly(const Backward& matrices, const at::Tensor& dbias, std::complex<double> alpha);
+// Writes both gradients times alpha in one launch, and with them g's sum over its rows if `dbias` is defined and the
+// kernel can. Does nothing where separate products are as fast.
+enum class Written : uint8_t { nothing, operands, operands_and_bias };
+Written contract_jointly(const Backward& matrices, const at::Tensor& dbias, std::complex<double> alpha);
 
 // The plan that `contract` would run on a's device, valid until the next is made. c may be a meta tensor.
 const strided::gemm::Plan& plan_of(const Matrices& a, const Matrices& b, const Matrices& c);
@@ -67,13 +68,9 @@ struct ProductBackend {
   virtual void add_partials(const Plan& plan, const at::Tensor& partials, const at::Tensor& result, Scalar alpha,
                             Scalar beta) const = 0;
 
-  // These two return false, having done nothing, where the device has no better way than the general one.
+  // Returns false, having done nothing, where the device has no better way than the general one.
   virtual bool multiply_with_bias(const Plan& /*plan*/, const Tensors& /*tensors*/, Scalar /*alpha*/,
                                   const at::Tensor& /*bias*/) const {
-    return false;
-  }
-  virtual bool copy_lines(const strided::Axes<2>& /*axes*/, int /*from*/, const at::Tensor& /*source*/,
-                          const at::Tensor& /*destination*/) const {
     return false;
   }
 };

@@ -33,6 +33,8 @@ struct Cuda final : ProductBackend {
         return run_mma(plan, operands, stream);
       case Route::wgmma:
         return run_wgmma(plan, operands, stream);
+      case Route::compact:
+        return run_compact({{plan, operands}}, stream);
       case Route::reference:
         return run_reference(plan, operands, stream);
       case Route::blas:
@@ -60,15 +62,6 @@ struct Cuda final : ProductBackend {
                     Scalar beta) const override {
     gemm::add_partials(plan.packed[C]->axes, plan.partials, plan.core.dtype,
                        operands_of({partials, partials, result}, alpha, beta), c10::cuda::getCurrentCUDAStream());
-  }
-
-  bool copy_lines(const Axes<2>& axes, int from, const at::Tensor& source,
-                  const at::Tensor& destination) const override {
-    const Dtype dtype = *engine_type(source.scalar_type());
-    if (!can_copy_lines(axes, dtype)) return false;
-    gemm::copy_lines(axes, from, dtype, source.const_data_ptr(), destination.data_ptr(),
-                     c10::cuda::getCurrentCUDAStream());
-    return true;
   }
 };
 

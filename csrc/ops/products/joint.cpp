@@ -39,14 +39,29 @@ Gradients describe_gradients(const Backward& t, bool has_bias) {
   return p;
 }
 
+// The plans for dx and dy, each by itself.
+using Separate = std::array<gemm::Plan, 2>;
+
 // A shared copy of g is counted twice here, but the products that need one are far slower than one pass.
-bool beats_separate_products(const Plan& plan, const Backward& t, const Target& target) {
-  const at::Tensor& g = t[G].tensor;
+bool beats(const Plan& plan, const Separate& separate, const at::Tensor& g, const Target& target) {
   const double bias =
       plan.core.has_bias ? gemm::stream_cost(static_cast<double>(g.numel() * g.element_size()), target) : 0;
-  const double dx = plan_of(t[G], t[Y].adjoint(), t[DX]).microseconds;
-  const double dy = plan_of(t[X].adjoint(), t[G], t[DY]).microseconds;
-  return plan.microseconds < 0.9 * (dx + dy + bias);
+  return plan.microseconds < 0.9 * (separate[0].microseconds + separate[1].microseconds + bias);
+}
+
+void run_side_by_side(const Separate& plans, const Backward& t, [[maybe_unused]] std::complex<double> alpha) {
+  if (t[G].tensor.is_meta()) {
+    report("dx", summarize(plans[0], {}));
+    Summary second = summarize(plans[1], {});
+    second.detail += ", in the same launch";
+    return report("dy", second);
+  }
+#ifdef TORCHOPS_CUDA
+  const c10::DeviceGuard guard(t[G].tensor.device());
+  const auto data = [&](int i) { return address(t[i].tensor); };
+  gemm::run_compact({{plans[0], {data(G), data(Y), data(DX), alpha}}, {plans[1], {data(X), data(G), data(DY), alpha}}},
+                    c10::cuda::getCurrentCUDAStream());
+#endif
 }
 
 void report_plan(const Plan& plan) {
@@ -86,20 +101,24 @@ void execute(const Plan& plan, const Backward& t, const at::Tensor& dbias, std::
 
 }  // namespace
 
-bool contract_jointly(const Backward& matrices, const at::Tensor& dbias, std::complex<double> alpha) {
-  const at::Tensor& g = matrices[G].tensor;
-  if (g.is_cpu() || !needs_plan(g) || !needs_plan(matrices[X].tensor) || alpha == 0.0) return false;
-  if (std::any_of(matrices.begin(), matrices.end(),
-                  [](const Matrices& m) { return m.tensor.is_neg() || m.tensor.is_conj(); }))
-    return false;
+Written contract_jointly(const Backward& t, const at::Tensor& dbias, std::complex<double> alpha) {
+  const at::Tensor& g = t[G].tensor;
+  if (g.is_cpu() || !needs_plan(g) || !needs_plan(t[X].tensor) || alpha == 0.0) return Written::nothing;
+  if (std::any_of(t.begin(), t.end(), [](const Matrices& m) { return m.tensor.is_neg(); })) return Written::nothing;
+  const Separate separate{plan_of(t[G], t[Y].adjoint(), t[DX]), plan_of(t[X].adjoint(), t[G], t[DY])};
+  if (separate[0].route == gemm::Route::compact && separate[1].route == gemm::Route::compact) {
+    run_side_by_side(separate, t, alpha);
+    return Written::operands;
+  }
+  if (g.is_complex()) return Written::nothing;
   const Target target = target_for(g);
-  const std::optional<Plan> chosen = plan(describe_gradients(matrices, dbias.defined()), target);
-  if (!chosen || (target.routes == Routes::all && !beats_separate_products(*chosen, matrices, target))) return false;
+  const std::optional<Plan> chosen = plan(describe_gradients(t, dbias.defined()), target);
+  if (!chosen || (target.routes == Routes::all && !beats(*chosen, separate, g, target))) return Written::nothing;
   if (g.is_meta()) report_plan(*chosen);
 #ifdef TORCHOPS_CUDA
-  if (g.is_cuda()) execute(*chosen, matrices, dbias, alpha);
+  if (g.is_cuda()) execute(*chosen, t, dbias, alpha);
 #endif
-  return true;
+  return dbias.defined() ? Written::operands_and_bias : Written::operands;
 }
 
 }  // namespace torchops

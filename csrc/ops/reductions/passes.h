@@ -48,7 +48,7 @@ enum class SumKind : uint8_t { sum, mean, nansum };
 
 // Each does nothing if there are no elements, and only reports its plan for meta tensors.
 
-// x to out, and to the record if there is one.
+// x to out, and to the record if there is one. A plain sum on the CPU is not a pass: it is ATen's.
 void run_sum(const Pass& pass, SumKind kind);
 // x to the record.
 void run_mark_nans(const Pass& pass);

@@ -1,8 +1,11 @@
 // sum, mean and nansum, and their public gradients.
 #include <ATen/OpMathType.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/empty_like.h>
 
 #include "ops/reductions/records.h"
+#include "ops/support/copy.h"
 #include "ops/support/planning.h"
 
 namespace torchops {
@@ -14,6 +17,30 @@ Tensor stock_sum(SumKind kind, const Tensor& x, at::IntArrayRef dim, bool keepdi
   if (kind == SumKind::mean) return at::mean(x, dim, keepdim, dtype);
   if (kind == SumKind::sum) return at::sum(x, dim, keepdim, dtype);
   return x.is_complex() ? at::sum(at::where(x.isnan(), 0, x), dim, keepdim, dtype) : at::nansum(x, dim, keepdim, dtype);
+}
+
+// Whether nothing converts, differentiates or traces what is done with a gradient.
+bool is_plain(const Tensor& g, at::ScalarType type) {
+  return g.scalar_type() == type && is_blas_type(type) && !needs_graph(g) && !at::isTensorSubclassLike(g) &&
+         !is_transformed(g) && !g._is_zerotensor() && !g.is_neg() && !g.is_conj();
+}
+
+// The gradient of a sum, without the dispatcher. With `owned`, g is given up, and is fresh unless others can see it.
+Tensor broadcast_plainly(const Tensor& g, const Dims& dims, bool owned = false) {
+  Tensor fresh = g;
+  if (!owned || g.storage().use_count() != 1 || g.storage().nbytes() != g.nbytes() ||
+      !g.is_non_overlapping_and_dense()) {
+    fresh = at::empty_like(g);
+    copy_values(g, fresh);
+  }
+  const at::IntArrayRef sizes = C10_AS_INTARRAYREF_SLOW(dims.input_sizes());
+  at::DimVector strides;
+  int64_t axis = 0;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    strides.push_back(dims.has(d) ? 0 : fresh.stride(axis));
+    if (!dims.has(d) || dims.keepdim()) ++axis;
+  }
+  return raw_view(fresh, sizes, strides);
 }
 
 // A broadcast view of a fresh tensor of the result's size.
@@ -29,15 +56,10 @@ struct BroadcastGrad {
     dims.check_result(name, "out_grad", g);
     if (g.is_meta() && explaining()) report("dx", {"view", "a broadcast of a tensor of the result's size"});
     const at::ScalarType type = dtype.value_or(g.scalar_type());
-    const Tensor share =
-        kKind == SumKind::sum ? fresh(g, type) : as_gradient(divide(g, type, dims.length().max(1)), type);
+    if (kKind == SumKind::sum && is_plain(g, type)) return broadcast_plainly(g, dims);
+    const Tensor share = kKind == SumKind::sum ? as_gradient(g, type, /*copy=*/true)
+                                               : as_gradient(divide(g, type, dims.length().max(1)), type);
     return dims.unsqueeze(share).expand_symint(sizes);
-  }
-
-  // On a GPU a small kernel starts sooner than a small memcpy.
-  static Tensor fresh(const Tensor& g, at::ScalarType type) {
-    const bool multiplies = g.is_cuda() && g.scalar_type() == type && is_blas_type(type) && !g.is_complex();
-    return multiplies ? g.mul(1) : as_gradient(g, type, /*copy=*/true);
   }
 
   static Tensor divide(const Tensor& g, at::ScalarType type, const c10::SymInt& length) {
@@ -73,9 +95,14 @@ struct Sum {
 
     static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
       auto& data = ctx->saved_data;
-      const Tensor dx =
-          BroadcastGrad<kKind>::kernel(grads[0], data["sizes"].toSymIntVector(), data["dim"].toIntVector(),
-                                       data["keepdim"].toBool(), data["dtype"].toScalarType());
+      const Tensor& g = grads[0];
+      const SizeVector sizes = data["sizes"].toSymIntVector();
+      const at::DimVector dim = data["dim"].toDimVector();
+      const bool keepdim = data["keepdim"].toBool();
+      const at::ScalarType type = data["dtype"].toScalarType();
+      const Tensor dx = kKind == SumKind::sum && is_plain(g, type)
+                            ? broadcast_plainly(g, Dims(name, dim, sizes, keepdim), g.use_count() == 1)
+                            : BroadcastGrad<kKind>::kernel(g, sizes, dim, keepdim, type);
       return {dx, Tensor(), Tensor(), Tensor()};
     }
   };

@@ -8,6 +8,7 @@
 
 #include "ops/products/contract.h"
 #include "ops/reductions/passes.h"
+#include "ops/support/copy.h"
 #include "ops/support/planning.h"
 
 #ifdef TORCHOPS_CUDA
@@ -73,7 +74,7 @@ void execute(const Plan& plan, const Systems& t, const Target& target);
 
 // Solves in place in x: the half that depends on nothing, then the other less that one's contribution.
 void execute_blocked(int64_t split, const Systems& t, const Target& target) {
-  if (!t.b.is_same(t.x)) t.x.copy_(t.b);
+  if (!t.b.is_same(t.x)) copy_values(t.b, t.x);
   const int64_t n = t.m.size(-1);
   using Range = std::pair<int64_t, int64_t>;
   const Range head = t.upper ? Range(n - split, n) : Range(0, split);
@@ -101,6 +102,7 @@ void execute(const Plan& plan, const Systems& t, const Target& target) {
 #ifdef TORCHOPS_CUDA
   const auto run = plan.route == Route::threads   ? run_threads
                    : plan.route == Route::streams ? run_streams
+                   : plan.route == Route::teams   ? run_teams
                    : plan.route == Route::lanes   ? run_lanes
                    : plan.route == Route::panels  ? run_panels
                                                   : run_reference;

@@ -7,9 +7,8 @@
 #ifdef TORCHOPS_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <c10/util/CallOnce.h>
 
-#include "strided/gemm/kernels.h"
+#include "strided/launch.h"
 #endif
 
 namespace torchops {
@@ -48,26 +47,6 @@ struct Listener {
 };
 thread_local std::optional<Listener> listener;
 
-#ifdef TORCHOPS_CUDA
-// A GPU may be running PTX that was compiled for an older one.
-struct Compiled {
-  c10::once_flag asked;
-  int capability = 0;
-  bool wgmma = false;
-};
-
-const Compiled& compiled_for(at::Device device) {
-  static std::array<Compiled, C10_COMPILE_TIME_MAX_GPUS> known;
-  Compiled& compiled = known.at(device.has_index() ? device.index() : c10::cuda::current_device());
-  c10::call_once(compiled.asked, [&] {
-    const c10::cuda::CUDAGuard guard(device);
-    compiled.capability = strided::gemm::mma_capability();
-    compiled.wgmma = strided::gemm::has_wgmma();
-  });
-  return compiled;
-}
-#endif
-
 strided::Target describe_device(at::Device device) {
   strided::Target target;
   if (device.is_cpu()) {
@@ -77,8 +56,10 @@ strided::Target describe_device(at::Device device) {
 #ifdef TORCHOPS_CUDA
     const cudaDeviceProp* properties = at::cuda::getDeviceProperties(device.index());
     target.processors = properties->multiProcessorCount;
-    target.capability = compiled_for(device).capability;
-    target.wgmma = compiled_for(device).wgmma;
+    const c10::cuda::CUDAGuard guard(device);
+    const strided::CompiledCode& code = strided::compiled_code();
+    target.capability = code.capability;
+    target.wgmma = code.wgmma;
     target.shared_bytes = static_cast<int>(properties->sharedMemPerBlockOptin);
 #else
     TORCH_CHECK(

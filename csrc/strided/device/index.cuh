@@ -1,9 +1,7 @@
-// From a flat position to strided offsets without a hardware division, and launching over such positions.
+// From a flat position to strided offsets without a hardware division.
 #pragma once
 
-#include <mutex>
-
-#include "strided/device/scalar.cuh"
+#include "strided/device/launch.cuh"
 
 namespace strided {
 
@@ -103,59 +101,5 @@ struct Nest {
     return offsets;
   }
 };
-
-STRIDED_INLINE int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
-
-template <class Params>
-void launch(void (*kernel)(Params), int64_t blocks, int threads, size_t shared_bytes, cudaStream_t stream,
-            const Params& params) {
-  if (blocks > INT32_MAX) throw std::length_error("torchops: the problem needs more than 2^31 blocks");
-  // The limit belongs to the kernel, so another thread must not lower it before the launch.
-  static std::mutex limit;
-  std::unique_lock lock(limit, std::defer_lock);
-  if (shared_bytes > 48 * 1024) {
-    lock.lock();
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
-          "reserving shared memory");
-  }
-  kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes, stream>>>(params);
-  check(cudaGetLastError(), "launching a kernel");
-}
-
-// From compute capability 9.0, a kernel can be started while the one before it ends, which hides its own start. The
-// first calls let_next_kernel_start(), and the second calls wait_for_last_kernel() before it touches global memory.
-template <class Params>
-void launch_early(void (*kernel)(Params), int64_t blocks, int threads, cudaStream_t stream, const Params& params) {
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{static_cast<unsigned>(blocks), static_cast<unsigned>(threads), 0, stream, &early, 1};
-  check(cudaLaunchKernelEx(&config, kernel, params), "launching a kernel");
-}
-
-STRIDED_INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-STRIDED_INLINE void wait_for_last_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-constexpr int kFlatThreads = 256;
-
-// Launches at least `threads` threads, for a kernel that works by global_thread().
-template <class Params>
-void launch_flat(void (*kernel)(Params), int64_t threads, cudaStream_t stream, const Params& params) {
-  launch(kernel, ceil_div(threads, kFlatThreads), kFlatThreads, 0, stream, params);
-}
-
-template <class T>
-STRIDED_INLINE T* shared_memory() {
-  extern __shared__ __align__(128) unsigned char bytes[];
-  return reinterpret_cast<T*>(bytes);
-}
 
 }  // namespace strided

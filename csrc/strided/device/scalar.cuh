@@ -123,10 +123,10 @@ struct alignas(sizeof(T) * N) Vector {
 template <class T>
 constexpr int kPerVector = kVectorBytes / sizeof(T);
 
-// `from` is aligned to the smaller of a vector and the whole array.
-template <class T, int N>
+// `from` is aligned to the smaller of kBytes and the whole array.
+template <int kBytes = kVectorBytes, class T, int N>
 STRIDED_INLINE void load_vectors(T (&values)[N], const T* from) {
-  constexpr int V = N < kPerVector<T> ? N : kPerVector<T>;
+  constexpr int V = std::clamp<int>(kBytes / sizeof(T), 1, N);
 #pragma unroll
   for (int i = 0; i < N; i += V) {
     const auto vector = *reinterpret_cast<const Vector<T, V>*>(from + i);

@@ -19,9 +19,6 @@ STRIDED_INLINE void wait_for_copies() {
   __pipeline_wait_prior(0);
 }
 
-// Calls a line into the L2 cache.
-STRIDED_INLINE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-
 // Elements past a 16-byte boundary.
 template <class T>
 STRIDED_INLINE int skew_of(const T* at) {

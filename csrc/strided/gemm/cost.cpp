@@ -19,6 +19,8 @@ BlasKind kind_of(const Product& core, int alignment, const Target& target) {
   if (std::min(count(core.m), count(core.n)) == 1) return {16, 0.6, 0.009, 1.15, 0.9};
   // cuBLAS keeps its fastest tensor-core kernels for lines that start and end on 16 bytes.
   if (is_half(core.dtype) && alignment == kVectorBytes) return {64, 1.7, 0.011, 1, 0.5};
+  if (is_half(core.dtype) && std::max(count(core.m), count(core.n)) <= 16 && count(core.batch) > 1)
+    return {16, 0.85, 0.02, 1.7, 1.4};
   if (is_half(core.dtype))
     return alignment >= 4 ? BlasKind{64, 1.7, 0.03, 1.7, 0.8} : BlasKind{64, 2.7, 0.065, 2.4, 1.4};
   if (core.dtype == Dtype::f32) return {32, 1.4, target.tf32 ? 0.01 : 0.06, 1, 1.9};
@@ -103,10 +105,8 @@ double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, boo
   const double compute = tiles * (kind.per_tile + static_cast<double>(k) * kind.per_term) / 1000;
   // cuBLAS splits a long sum to fill the chip, but only that of a single matrix, and not for a conjugate times a
   // vector.
-  const bool finely = k >= 8192 || (is_half(core.dtype) && alignment == kVectorBytes);
   const bool splits = batch == 1 && !(std::min(m, n) == 1 && (core.conj[A] || core.conj[B]));
-  const double blocks =
-      splits ? tiles * static_cast<double>(ceil_div(k, finely || std::min(m, n) == 1 ? 512 : 2048)) : tiles;
+  const double blocks = splits ? tiles * static_cast<double>(ceil_div(k, is_half(core.dtype) ? 512 : 256)) : tiles;
   const double busy = std::min(1.0, blocks / (kind.tiles_to_fill * target.processors));
   const double moving = memory * kind.memory_factor;
   return kLaunch + (core.batch.size() > 1 ? 2 : 0) +

@@ -21,6 +21,7 @@ struct Params {
 template <class T, int kTile, int V, bool kOneAxis = false>
 __global__ void __launch_bounds__(kFlatThreads, sizeof(T) <= 4 ? 3 : 1)
     dots_kernel(const __grid_constant__ Params<T> p) {
+  let_next_kernel_start();
   using W = Wide<T>;
   constexpr int kInFlight = kTile == 1 ? (V == 1 ? 8 : 2) : sizeof(T) <= 4 ? 4 : 1;
   int64_t stretch = global_thread();

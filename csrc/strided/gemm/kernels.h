@@ -16,14 +16,17 @@ void run_dots(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_mma(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_wgmma(const Plan& plan, const Operands& operands, cudaStream_t stream);
 
+// One product, or two of one dtype that do not depend on each other.
+struct CompactJob {
+  const Plan& plan;
+  Operands operands;
+};
+void run_compact(std::initializer_list<CompactJob> jobs, cudaStream_t stream);
+
 namespace joint {
 void run_tiny(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
 void run_wgmma(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
 }  // namespace joint
-
-// The compute capability that the current GPU's kernels were compiled for.
-int mma_capability();
-bool has_wgmma();
 
 // `handle` is already bound to the stream. `pointers` is scratch of pointer_bytes(plan).
 void run_blas(const Plan& plan, const Operands& operands, cublasHandle_t handle, void** pointers, cudaStream_t stream);
@@ -45,10 +48,5 @@ void fill_pointers(const Axes<3>& batch, const std::array<const void*, 3>& bases
 
 // C = alpha * (the dense partial sums, which are at A) + beta * C. The axes have C's strides and a partial sum's.
 void add_partials(const Axes<2>& axes, int64_t parts, Dtype dtype, const Operands& operands, cudaStream_t stream);
-
-// Copies from stride `from` of each axis to the other stride, if the innermost axis is a contiguous line on both
-// sides. The lines may start at any element.
-bool can_copy_lines(const Axes<2>& axes, Dtype dtype);
-void copy_lines(const Axes<2>& axes, int from, Dtype dtype, const void* source, void* destination, cudaStream_t stream);
 
 }  // namespace strided::gemm

@@ -197,10 +197,4 @@ void run_mma(const Plan& plan, const Operands& operands, cudaStream_t stream) {
   (plan.core.dtype == Dtype::f16 ? run_as<__half> : run_as<__nv_bfloat16>)(plan, operands, stream);
 }
 
-int mma_capability() {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, mma_kernel<__half, 64, true, true>), "looking for kernels for this GPU");
-  return attributes.ptxVersion;
-}
-
 }  // namespace strided::gemm

@@ -1,20 +1,14 @@
 #include "strided/gemm/plan.h"
 
+#include "strided/gemm/search.h"
+
 namespace strided::gemm {
 
 int64_t use_partials(Plan& plan, int64_t parts) {
-  Packing packing{{}, 1, {}};
-  for (Axes<3>* group : {&plan.core.n, &plan.core.m, &plan.core.batch}) {
-    for (auto& axis : *group) {
-      packing.axes.push_back({axis.size, {axis.stride[C], packing.elements}});
-      axis.stride[C] = packing.elements;
-      packing.elements *= axis.size;
-    }
-  }
-  packing.axes = collapse(std::move(packing.axes), 0);
-  plan.packed[C] = packing;
+  Product& p = plan.core;
+  plan.packed[C] = Packing{make_dense({&p.n, &p.m, &p.batch}, C), p.outputs(), {}};
   plan.partials = parts;
-  return packing.elements;
+  return p.outputs();
 }
 
 namespace {
@@ -33,13 +27,10 @@ std::optional<Plan> plan_fastest(const Product& p, const Target& target, const S
     return loops ? loops : plan_blas(p, target, sharing);
   }
   std::optional<Plan> blas = plan_blas(p, target, sharing);
-  // cuBLAS is at its best on aligned matrices that fill its tiles.
-  if (blas && blas->direct && blas->aligned && std::min(count(blas->core.m), count(blas->core.n)) >= 64) return blas;
-  // One small matrix costs only the start of its kernels, and cuBLAS's and ATen's are shorter than ours.
-  const bool single = p.batch.empty() && std::max({p.m.size(), p.n.size(), p.k.size()}) <= 1;
-  if (blas && single && count(p.k) <= 768 && (count(p.m) + count(p.n)) * count(p.k) + p.outputs() <= 1 << 15)
-    return blas;
-  const std::optional<Plan> ours = faster(plan_small(p, target), faster(plan_mma(p, target), plan_wgmma(p, target)));
+  std::optional<Plan> ours = plan_compact(p, target);
+  // cuBLAS is at its best on aligned matrices that fill its tiles, unless they are so small that only its start counts.
+  if (!blas || !blas->direct || !blas->aligned || std::min(count(blas->core.m), count(blas->core.n)) < 64)
+    ours = faster(faster(ours, plan_small(p, target)), faster(plan_mma(p, target), plan_wgmma(p, target)));
   // A direct call is what torch makes, so a kernel of ours has to beat it by more than the estimates' usual error.
   return ours && (!blas || ours->microseconds < blas->microseconds * (blas->direct ? 0.8 : 1)) ? ours : blas;
 }
@@ -57,9 +48,12 @@ Plan plan(Product product, const Target& target, const Sharing& sharing) {
   }
   if (!chosen && target.routes != Routes::reference) chosen = plan_blas(product, target, sharing);
   if (!chosen) chosen.emplace().core = product;
-  // The tensor-core kernels find a bias at the offset of the result's column.
-  const bool takes_bias = (chosen->route == Route::mma || chosen->route == Route::wgmma) && !chosen->transposed &&
-                          chosen->partials == 0 && product.n.size() == 1 && product.n[0].stride[C] == 1;
+  // These kernels find a bias by the offset of the result's column.
+  const bool whole_rows = reach(join(join(product.n, product.m), product.batch), C) == product.outputs();
+  const bool takes_bias = (chosen->route == Route::mma || chosen->route == Route::wgmma ||
+                           (chosen->route == Route::compact && whole_rows)) &&
+                          !chosen->transposed && chosen->partials == 0 && product.n.size() == 1 &&
+                          product.n[0].stride[C] == 1;
   if (chosen->route != Route::blas && product.addend == Addend::row && !takes_bias)
     chosen->core.addend = Addend::result;
   return *chosen;

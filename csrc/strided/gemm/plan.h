@@ -14,11 +14,12 @@ enum class Route : uint8_t {
   dots,       // a small result and a long sum, accumulated in registers
   mma,        // half types on the tensor cores, at any alignment and with a sum over several axes
   wgmma,      // the same for larger matrices, with Hopper's instructions; tiles also cross M and N axes
+  compact,    // a product so small that it costs only its launch
   reference,  // one thread per element of the result
 };
 
 inline const char* name_of(Route route) {
-  constexpr const char* kNames[] = {"blas", "tiny", "dots", "mma", "wgmma", "reference"};
+  constexpr const char* kNames[] = {"blas", "tiny", "dots", "mma", "wgmma", "compact", "reference"};
   return kNames[static_cast<int>(route)];
 }
 
@@ -62,13 +63,18 @@ struct Plan {
   // dots: `lanes` threads share `terms` terms of such a square.
   // mma: a block takes a square of side `tile`, over `terms` slices of the sum.
   // wgmma: `items` blocks take tiles of 128 rows by `tile` columns in turn, each over `terms` slices.
+  // compact: `lanes` threads share a sum, with those of `items` outputs interleaved; outputs are taken in `order`.
   int items = 1, rows = 1, tile = 1, lanes = 1;
   int64_t terms = 0;
+  Axes<3> order;
 
   double microseconds = 0;  // the estimate that it was chosen by
   bool direct = false;      // blas: one call, with no copy
   bool aligned = false;     // blas: on lines that start and end on 16 bytes
 };
+
+// The compact route's threads in a block, terms that one of them reads at once, and most axes.
+constexpr int kCompactThreads = 256, kCompactInFlight = 8, kCompactResultRank = 4, kCompactSumRank = 3;
 
 // Terms in a slice of the mma route's sum, and the slices that a block has in shared memory at once.
 constexpr int kMmaDepth = 64;
@@ -114,6 +120,7 @@ Summary summarize(const Plan& plan, const std::array<const char*, 3>& names, con
 std::optional<Plan> plan_blas(const Product& product, const Target& target, const Sharing& sharing);
 std::optional<Plan> plan_mma(const Product& product, const Target& target);
 std::optional<Plan> plan_wgmma(const Product& product, const Target& target);
+std::optional<Plan> plan_compact(const Product& product, const Target& target);
 std::optional<Plan> plan_tiny(Product product, const Target& target);
 std::optional<Plan> plan_dots(Product product, const Target& target);
 

@@ -1,6 +1,7 @@
 // BLAS takes one M, one N and one K axis and a batch. This searches the ways to present a product like that:
 // which operands to pack, which axes form the matrices, and what becomes of the other axes.
 #include "strided/gemm/cost.h"
+#include "strided/gemm/search.h"
 
 namespace strided::gemm {
 namespace {
@@ -14,13 +15,17 @@ struct Shape {
 constexpr Shape kShapes[] = {
     {&Product::m, &Product::k, C, B}, {&Product::k, &Product::n, A, C}, {&Product::m, &Product::n, A, B}};
 
-// The group along which an operand is nearest to contiguous, then its other one.
+// The group that a packed operand is contiguous along, then its other one. It keeps its own contiguous side, unless
+// that is a short piece of a group, which the copy would have to gather from far apart.
 using Group = Axes<3> Product::*;
 std::array<Group, 2> storage_order(const Product& p, int operand) {
   const Shape& shape = kShapes[operand];
-  if (least_stride(p.*shape.columns, operand) <= least_stride(p.*shape.rows, operand))
-    return {shape.columns, shape.rows};
-  return {shape.rows, shape.columns};
+  std::array<Group, 2> order{shape.columns, shape.rows};
+  if (least_stride(p.*order[0], operand) > least_stride(p.*order[1], operand)) std::swap(order[0], order[1]);
+  const Axes<1> own = collapse(project(p.*order[0], operand), 0);
+  if (own.size() > 1 && own[0].size * size_of(p.dtype) < 64 && count(p.*order[1]) >= own[0].size)
+    std::swap(order[0], order[1]);
+  return order;
 }
 
 constexpr int64_t kHalvesPerVector = kVectorBytes / 2;
@@ -39,8 +44,8 @@ std::vector<Group> groups_to_lengthen(const Product& p, unsigned packs) {
   return groups;
 }
 
-// Gives an operand dense, aligned matrices in scratch. It keeps its contiguous side, so the copy moves whole
-// lines, and each group takes the order of the operand that it must collapse with.
+// Gives an operand dense, aligned matrices in scratch. Each group takes the order of the operand that it must collapse
+// with.
 Packing pack(Product& p, int operand, unsigned unsettled, const std::vector<Group>& lengthened) {
   const Shape& shape = kShapes[operand];
   const auto [line, across] = storage_order(p, operand);
@@ -115,11 +120,7 @@ class Search {
       // The epilogue would read past the end of the bias.
       if (group == &Product::n && plan.core.addend == Addend::row) plan.core.addend = Addend::result;
     }
-    for (size_t m = 0; m < choices(plan.core.m); ++m) {
-      for (size_t n = 0; n < choices(plan.core.n); ++n) {
-        for (size_t k = 0; k < choices(plan.core.k); ++k) try_matrices(plan, m, n, k);
-      }
-    }
+    for_each_choice(plan.core, [&](size_t m, size_t n, size_t k) { try_matrices(plan, m, n, k); });
   }
 
   void try_matrices(Plan plan, size_t m, size_t n, size_t k) {
@@ -212,7 +213,7 @@ class Search {
     plan.microseconds += calls * blas_cost(p, matrices, plan.partials != 0 || !plan.steps.empty(), target_);
     plan.direct = calls == 1 && !plan.packed[A] && !plan.packed[B] && !plan.packed[C];
     plan.aligned = alignment == kVectorBytes;
-    if (!best_ || plan.microseconds < best_->microseconds) best_ = std::move(plan);
+    keep_faster(best_, plan);
   }
 
   const Product& product_;

@@ -1,6 +1,7 @@
 // Decides whether both gradients come from one pass, and plans it.
 #include "strided/gemm/cost.h"
 #include "strided/gemm/joint.h"
+#include "strided/gemm/search.h"
 
 namespace strided::gemm::joint {
 
@@ -14,15 +15,7 @@ void use_stretches(Plan& plan, int64_t stretches) {
   Gradients& p = plan.core;
   // A partial DY keeps DY's contiguous side.
   const bool along_k = first(p.k).stride[DY] == 1;
-  int64_t elements = 1;
-  for (Axes<5>* group : {along_k ? &p.k : &p.n, along_k ? &p.n : &p.k, &p.batch}) {
-    for (auto& axis : *group) {
-      plan.unpacking.push_back({axis.size, {axis.stride[DY], elements}});
-      axis.stride[DY] = elements;
-      elements *= axis.size;
-    }
-  }
-  plan.unpacking = collapse(std::move(plan.unpacking), 0);
+  plan.unpacking = make_dense({along_k ? &p.k : &p.n, along_k ? &p.n : &p.k, &p.batch}, DY);
 }
 
 int64_t most_stretches(const Gradients& p) {
@@ -66,8 +59,10 @@ double estimate_tiny(const Plan& plan, const Target& target) {
     return static_cast<double>(count(columns)) * (own.size() == 1 && own[0].stride[0] == 1 ? 0.15 : 0.4);
   };
   const int64_t slices = kTinyThreads / (ceil_div(k, 4) * ceil_div(n, 4));
+  // Long rows of G leave room for few of them, and so for only part of a warp to work on DX.
+  const int64_t warps = ceil_div(plan.items * ceil_div(plan.rows, 4) * ceil_div(k, 4), 32);
   const double products =
-      4 / static_cast<double>(slices) + static_cast<double>(ceil_div(k, 4) * (n + 4)) / kTinyThreads;
+      4 / static_cast<double>(slices) + static_cast<double>(warps * (n + 4)) / (plan.items * plan.rows);
   const double row = staging(G, p.n) + staging(X, p.k) + staging(DX, p.k) + 13.4 * products * words_of(p.dtype);
   const auto stretches = static_cast<double>(plan.stretches);
   const double block = 830 + 3.4 * static_cast<double>(k * n) + row * static_cast<double>(count(p.m)) / stretches;

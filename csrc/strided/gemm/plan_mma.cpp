@@ -1,5 +1,6 @@
 // Plans for the mma route, with an estimate of their time to set against that of BLAS.
 #include "strided/gemm/cost.h"
+#include "strided/gemm/search.h"
 
 namespace strided::gemm {
 namespace {
@@ -35,7 +36,7 @@ double estimate(const Plan& plan, const Target& target) {
   // A multiprocessor needs this many blocks to hide their waits.
   const double resident = large ? 2 : 4;
   const double cycles = block * std::max(resident, blocks / target.processors);
-  return kernel_cost(cycles, bytes_moved(p, false), target) + finishing_cost(plan, target);
+  return kernel_cost(cycles, bytes_moved(p, false), target) - 1.5 + finishing_cost(plan, target);
 }
 
 void split_sum(Plan& plan, const Target& target) {
@@ -43,10 +44,7 @@ void split_sum(Plan& plan, const Target& target) {
   const int64_t slices = ceil_div(first(p.k).size, kMmaDepth) * count(rest(p.k));
   const int64_t tiles = count(p.batch) * ceil_div(count(p.m), plan.tile) * ceil_div(count(p.n), plan.tile);
   const int64_t resident = int64_t{target.processors} * (plan.tile == 128 ? 2 : 6);
-  const int64_t parts =
-      std::max<int64_t>(1, std::min({resident / tiles, slices / 8, kPartialBytes / (4 * p.outputs())}));
-  plan.terms = ceil_div(slices, parts);
-  if (plan.terms < slices) use_partials(plan, ceil_div(slices, plan.terms));
+  split_slices(plan, slices, resident / tiles);
 }
 
 }  // namespace
@@ -80,23 +78,19 @@ std::optional<Plan> plan_mma(const Product& product, const Target& target) {
     if (plan.transposed) p.transpose();
     split_sum(plan, target);
     plan.microseconds = estimate(plan, target);
-    if (!best || plan.microseconds < best->microseconds) best = std::move(plan);
+    keep_faster(best, plan);
   };
-  for (size_t m = 0; m < choices(product.m); ++m) {
-    for (size_t n = 0; n < choices(product.n); ++n) {
-      for (size_t k = 0; k < choices(product.k); ++k) {
-        Plan plan;
-        plan.route = Route::mma;
-        Product& p = plan.core = product;
-        p.batch = collapse(join(join(p.batch, keep_only(p.m, m)), keep_only(p.n, n)), C);
-        if (!p.k.empty()) std::swap(p.k[0], p.k[k]);
-        for (const int tile : {64, 128}) {
-          plan.tile = tile;
-          if (tile == 64 || target.shared_bytes >= 112 * 1024) consider(plan);
-        }
-      }
+  for_each_choice(product, [&](size_t m, size_t n, size_t k) {
+    Plan plan;
+    plan.route = Route::mma;
+    Product& p = plan.core = product;
+    p.batch = collapse(join(join(p.batch, keep_only(p.m, m)), keep_only(p.n, n)), C);
+    lead_with(p.k, k);
+    for (const int tile : {64, 128}) {
+      plan.tile = tile;
+      if (tile == 64 || target.shared_bytes >= 112 * 1024) consider(plan);
     }
-  }
+  });
   return best;
 }
 

@@ -25,18 +25,6 @@ int64_t least_stride(const Axes<N>& axes, int operand) {
   return least;
 }
 
-// How many of a group's axes a planner tries as the matrix's own.
-inline size_t choices(const Axes<3>& group) { return std::clamp<size_t>(group.size(), 1, kMaxRank); }
-
-// Makes axis `index` the group's only one, and returns the others.
-inline Axes<3> keep_only(Axes<3>& group, size_t index) {
-  Axes<3> others = group;
-  if (group.empty()) return others;
-  group = {others[index]};
-  others.erase(others.begin() + static_cast<std::ptrdiff_t>(index));
-  return others;
-}
-
 enum class Addend : uint8_t {
   none,
   result,  // C holds it already

@@ -24,6 +24,7 @@ struct Params {
 // A thread keeps one 4x4 square of DY in registers, summed over its slice of the rows of every portion.
 template <class T>
 __global__ void __launch_bounds__(kTinyThreads) tiny_kernel(const __grid_constant__ Params<T> p) {
+  let_next_kernel_start();
   int matrix = blockIdx.x, slice = threadIdx.x;
   const int stretch = p.stretches.split(matrix);
   const int column = p.n_squares.split(slice), row = p.k_squares.split(slice);

@@ -39,6 +39,7 @@ struct GatherParams {
   Divisor64 by_splits, per_line;
   int lane_bits;
   int64_t out_step;   // between a thread's adjacent columns
+  int pitch;          // short_rows
   bool whole_groups;  // rows: a result is one line of aligned groups
 
   STRIDED_INLINE void deliver(const typename Op::State& state, int64_t split, int64_t output, int64_t offset) const {
@@ -48,21 +49,29 @@ struct GatherParams {
 };
 
 template <class Op, class T>
-STRIDED_INLINE void load_padded(const Op& op, Group<T>& values, const T* from, int valid) {
+STRIDED_INLINE void load_padded(const Op& op, Group<T>& values, const T* from, int valid, int step = 1) {
   values[0] = from[0];
 #pragma unroll
-  for (int i = 1; i < kGroup; ++i) values[i] = i < valid ? from[i] : op.pad(values[0]);
+  for (int i = 1; i < kGroup; ++i) values[i] = i < valid ? from[i * step] : op.pad(values[0]);
 }
 
 // Merges the states of threads `across` apart. Those of the block's first `across` threads end up complete.
-template <class Op>
-STRIDED_INLINE void merge_down(const Op& op, typename Op::State& state, int across) {
-  __shared__ typename Op::State states[kThreads / 2];
+template <class Op, int V>
+STRIDED_INLINE void merge_down(const Op& op, typename Op::State (&states)[V], int across) {
+  __shared__ typename Op::State handed[V][kThreads / 2];
+  // This runs once, so its time is that of fetching its code.
+#pragma unroll 1
   for (int half = kThreads / 2; half >= across; half /= 2) {
     __syncthreads();
-    if (threadIdx.x >= half && threadIdx.x < 2 * half) states[threadIdx.x - half] = state;
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) handed[v][threadIdx.x - half] = states[v];
+    }
     __syncthreads();
-    if (threadIdx.x < half) state = op.merge(state, states[threadIdx.x]);
+    if (threadIdx.x < half) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) states[v] = op.merge(states[v], handed[v][threadIdx.x]);
+    }
   }
 }
 
@@ -78,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 3) gather_rows_kernel(const __grid_c
   const int64_t begin = split * p.plan.stretch;
   const int groups = live ? min(p.plan.stretch, p.plan.groups - begin) : 0;  // 0 or less past the end
 
-  let_next_kernel_start();
+  begin_early_kernel();
   auto state = p.op.start(base[OUT]);
   for (int round = 0; round < min(p.plan.stretch, p.plan.groups); round += kInFlight * lanes) {
     Group<T> values[kInFlight];
@@ -96,6 +105,9 @@ __global__ void __launch_bounds__(kThreads, 3) gather_rows_kernel(const __grid_c
           prefetch(p.x + base[X] + position[u] + kInFlight * lanes * kGroup);
       }
     } else {
+      // All whole groups are asked for before any is used, or any partial one is waited for.
+      uint4 whole[kInFlight][sizeof(Group<T>) / kVectorBytes] = {};
+      const T* from[kInFlight];
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
         int64_t index = begin + next + u * lanes;
@@ -107,11 +119,13 @@ __global__ void __launch_bounds__(kThreads, 3) gather_rows_kernel(const __grid_c
         valid[u] = next + u * lanes < groups ? min(aligned + kGroup, p.line) - start : 0;
         position[u] = index * p.line + start;
         dense[u] = base[DENSE] + offsets[DENSE] + start;
-        if (valid[u] == kGroup) {
-          load_vectors(values[u], line + start);
-        } else if (valid[u] > 0) {
-          load_padded(p.op, values[u], line + start, valid[u]);
-        }
+        from[u] = line + start;
+        if (valid[u] == kGroup) load_vectors(whole[u], reinterpret_cast<const uint4*>(from[u]));
+      }
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) {
+        memcpy(values[u], whole[u], sizeof whole[u]);
+        if (valid[u] > 0 && valid[u] < kGroup) load_padded(p.op, values[u], from[u], valid[u]);
       }
     }
     p.op.preview(state, values, valid, lanes);
@@ -136,24 +150,35 @@ __global__ void __launch_bounds__(kThreads, 3) gather_rows_kernel(const __grid_c
 
 template <class Op>
 __global__ void __launch_bounds__(kThreads) gather_short_rows_kernel(const __grid_constant__ GatherParams<Op> p) {
+  begin_early_kernel();
   using T = typename Op::Element;
   const int64_t first_row = blockIdx.x * p.plan.rows;
   const int rows = min(p.plan.rows, p.outputs - first_row), length = p.length;
   const T* span = stage_span(shared_memory<T>(), p.x + first_row * length, rows * length);
   Group<T> values;
+  const bool wide = sizeof(T) < 8 && p.pitch == 1 && (reinterpret_cast<uintptr_t>(span) | length * sizeof(T)) % 8 == 0;
   for (int row = threadIdx.x; row < rows; row += blockDim.x) {
-    const int64_t out = p.kept(first_row + row)[OUT];
-    auto state = p.op.start(out);
+    const Offsets<3> base = p.kept(first_row + row);
+    const T* line = span + static_cast<int>(base[DENSE] - first_row * length);
+    auto state = p.op.start(base[OUT]);
     int position = 0;
-    for (; position + kGroup <= length; position += kGroup) {
-      load_padded(p.op, values, span + row * length + position, kGroup);
-      p.op.absorb(state, values, kGroup, position);
+    const auto take_groups = [&](auto load) {
+      for (; position + kGroup <= length; position += kGroup) {
+        load();
+        p.op.absorb(state, values, kGroup, position);
+      }
+    };
+    if (wide) {
+      take_groups([&] { load_vectors<8>(values, line + position); });
+    } else if (p.pitch == 1) {
+      take_groups([&] { load_padded(p.op, values, line + position, kGroup); });
     }
-    if (position < length) {
-      load_padded(p.op, values, span + row * length + position, length - position);
-      p.op.absorb(state, values, length - position, position);
+    for (; position < length; position += kGroup) {
+      const int valid = min(kGroup, length - position);
+      load_padded(p.op, values, line + position * p.pitch, valid, p.pitch);
+      p.op.absorb(state, values, valid, position);
     }
-    p.op.finish(state, out);
+    p.op.finish(state, base[OUT]);
   }
   if constexpr (Op::kMarks) {
     for (int i = threadIdx.x * kGroup; i < rows * length; i += blockDim.x * kGroup) {
@@ -174,7 +199,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __gri
   const Offsets<3> base = p.kept(live ? team : 0);
   const int64_t end = live ? min((split + 1) * p.plan.stretch, p.plan.groups) : 0;
 
-  let_next_kernel_start();
+  begin_early_kernel();
   typename Op::State states[V];
 #pragma unroll
   for (int v = 0; v < V; ++v) states[v] = p.op.start(base[OUT] + v * p.out_step);
@@ -207,11 +232,10 @@ __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __gri
       take(position, min(int64_t{kGroup}, p.length - position), [&](int64_t i) { return p.reduced(i); });
     }
   }
+  merge_down(p.op, states, across);
+  if (!live || threadIdx.x >= across) return;
 #pragma unroll
-  for (int v = 0; v < V; ++v) {
-    merge_down(p.op, states[v], across);
-    if (live && threadIdx.x < across) p.deliver(states[v], split, team * V + v, base[OUT] + v * p.out_step);
-  }
+  for (int v = 0; v < V; ++v) p.deliver(states[v], split, team * V + v, base[OUT] + v * p.out_step);
 }
 
 template <class Op>
@@ -220,14 +244,14 @@ __global__ void __launch_bounds__(kThreads) merge_partials_kernel(const __grid_c
   const int64_t output = int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
   const bool live = output < p.outputs;
   const int64_t out = p.kept(live ? output : 0)[OUT];
-  wait_for_last_kernel();
-  auto state = p.op.start(out);
+  begin_early_kernel();
+  typename Op::State state[] = {p.op.start(out)};
 #pragma unroll 8
   for (int64_t split = threadIdx.x / across; split < (live ? p.plan.splits : 0); split += kThreads / across) {
-    state = p.op.merge(state, p.partials[split * p.outputs + output]);
+    state[0] = p.op.merge(state[0], p.partials[split * p.outputs + output]);
   }
   merge_down(p.op, state, across);
-  if (live && threadIdx.x < across) p.op.finish(state, out);
+  if (live && threadIdx.x < across) p.op.finish(state[0], out);
 }
 
 template <class Op>
@@ -241,6 +265,7 @@ struct ReferenceParams {
 
 template <class Op>
 __global__ void gather_reference_kernel(const __grid_constant__ ReferenceParams<Op> p) {
+  begin_early_kernel();
   if (global_thread() >= p.outputs) return;
   const Offsets<2> base = p.nest(0, p.kept_rank, global_thread());
   // Two levels keep the rounding error of a long sum small.
@@ -266,8 +291,9 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
   if constexpr (!Op::kMarks) {
     if (plan.route == Route::reference) {
       const Axes<2> kept = project(r.kept, X, OUT), all = join(kept, project(r.reduced, X, OUT));
-      return launch_flat(gather_reference_kernel<Op>, r.outputs(), stream,
-                         {op, x, Nest<2>(all), int(kept.size()), int(all.size()), r.outputs(), r.length()});
+      return launch_flat<Start::early>(
+          gather_reference_kernel<Op>, r.outputs(), stream,
+          {op, x, Nest<2>(all), int(kept.size()), int(all.size()), r.outputs(), r.length()});
     }
   }
 
@@ -286,25 +312,28 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
                      Divisor64(std::max<int64_t>(1, plan.groups / count(reduced))),
                      log2_of(plan.lanes),
                      first(kept).stride[OUT],
+                     static_cast<int>(r.pitch()),
                      r.reduced.size() == 1 && r.x_has_vectors(kGroup)};
   if (plan.route == Route::rows) {
-    launch_flat(gather_rows_kernel<Op>, p.outputs * plan.splits * plan.lanes, stream, p);
+    launch_flat<Start::early>(gather_rows_kernel<Op>, p.outputs * plan.splits * plan.lanes, stream, p);
   } else if (plan.route == Route::short_rows) {
-    launch(gather_short_rows_kernel<Op>, ceil_div(p.outputs, plan.rows), plan.lanes,
-           plan.rows * p.length * sizeof(T) + kVectorBytes, stream, p);
+    launch<Start::early>(gather_short_rows_kernel<Op>, ceil_div(p.outputs, plan.rows), plan.lanes,
+                         plan.rows * p.length * sizeof(T) + kVectorBytes, stream, p);
   } else {
     constexpr int kWidth = Op::kMarks ? kGroup : kPerVector<T>;
     auto kernel = gather_columns_kernel<Op, kWidth>;
-    if constexpr (!Op::kMarks) kernel = plan.width == 1 ? gather_columns_kernel<Op, 1> : kernel;
-    launch(kernel, ceil_div(p.outputs / plan.width, kThreads / plan.lanes) * plan.splits, kThreads, 0, stream, p);
+    if constexpr (!Op::kMarks) {
+      if (plan.width < kWidth)
+        kernel = plan.width == 1 ? gather_columns_kernel<Op, 1> : gather_columns_kernel<Op, (kWidth + 1) / 2>;
+    }
+    launch<Start::early>(kernel, ceil_div(p.outputs / plan.width, kThreads / plan.lanes) * plan.splits, kThreads, 0,
+                         stream, p);
   }
   if (plan.splits == 1 || plan.local) return;
   const int64_t lanes = std::min<int64_t>(kThreads, next_power_of_two(ceil_div(plan.splits, 4)));
   p.kept = Indexer<3>(kept);
   p.lane_bits = log2_of(lanes);
-  const int64_t blocks = ceil_div(p.outputs, kThreads / lanes);
-  if (plan.early) return launch_early(merge_partials_kernel<Op>, blocks, kThreads, stream, p);
-  launch(merge_partials_kernel<Op>, blocks, kThreads, 0, stream, p);
+  launch<Start::early>(merge_partials_kernel<Op>, ceil_div(p.outputs, kThreads / lanes), kThreads, 0, stream, p);
 }
 
 }  // namespace strided::reduce

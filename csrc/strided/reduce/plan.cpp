@@ -1,6 +1,9 @@
 #include "strided/reduce/plan.h"
 
+#include <numeric>
 #include <optional>
+
+#include "strided/reduce/record.h"
 
 namespace strided::reduce {
 namespace {
@@ -17,22 +20,38 @@ std::optional<Plan> plan_general(const Reduction& r, const Target& target) {
   return std::nullopt;
 }
 
-// Staged rows meet bank conflicts if their length is a multiple of 16 bytes, and the rows route handles those well.
+// Stages what the other routes could not move in whole vectors. Lines that they can would meet bank conflicts here.
 std::optional<Plan> plan_short_rows(const Reduction& r, const Target& target) {
+  if (r.reduced.size() != 1 || !r.x_is_dense()) return std::nullopt;
   const int64_t bytes = r.length() * size_of(r.dtype);
-  const bool odd = bytes % kVectorBytes != 0;
-  if (!r.inner_is_reduced() || r.reduced.size() != 1 || !r.x_is_dense() || bytes > (odd ? 640 : 32))
-    return std::nullopt;
+  const bool odd = first(r.axes).size * size_of(r.dtype) % kVectorBytes != 0;
+  if (bytes > (odd ? 640 : r.inner_is_reduced() ? 32 : 0)) return std::nullopt;
   // A few long rows are finished sooner by many lanes each.
   if (r.length() > 32 && r.outputs() < int64_t{32} * target.processors) return std::nullopt;
   constexpr int64_t kSharedBytes = int64_t{16} * 1024;
+  const int64_t lanes = bytes <= 64 ? 256 : bytes <= 192 ? 128 : 64;
+  // A block takes all of the columns that are interleaved, and starts on a vector of dx and a byte of the NaN record.
+  const int64_t unit = r.pitch() * kGroup / std::gcd(int64_t{kGroup}, r.pitch() * r.length());
+  const int64_t fair = std::min(kSharedBytes / (bytes * lanes), r.outputs() / (4 * lanes * target.processors));
+  // A thread has only one result whose gradient may need x.
+  const int64_t per_thread = std::clamp<int64_t>(std::max(fair, ceil_div(unit, kThreads)), 1,
+                                                 r.length() > kMaskLength ? 1 : kShortRowsPerThread);
+  if (unit > kThreads * per_thread || unit * bytes > 2 * kSharedBytes) return std::nullopt;
   Plan plan;
   plan.route = Route::short_rows;
-  plan.lanes = bytes <= 64 ? 256 : bytes <= 192 ? 128 : 64;
-  const int64_t per_thread =
-      std::min(kSharedBytes / (bytes * plan.lanes), r.outputs() / (int64_t{4} * plan.lanes * target.processors));
-  plan.rows = plan.lanes * std::clamp<int64_t>(per_thread, 1, kShortRowsPerThread);
+  plan.rows = std::max<int64_t>(1, lanes * per_thread / unit) * unit;
+  plan.lanes = static_cast<int>(round_up(ceil_div(plan.rows, per_thread), 32));
   return plan;
+}
+
+// Adjacent columns that a thread takes: a vector of them, half of one, or one. Cutting odd lines from the aligned
+// vectors around them measured slower than going an element at a time.
+template <class Fits>
+int column_width(const Reduction& r, Fits fits) {
+  // A small problem is finished sooner by more threads, running shorter code.
+  if (count(r.axes) < 1 << 19) return 1;
+  const int vector = kVectorBytes / static_cast<int>(size_of(r.dtype));
+  return fits(vector) ? vector : vector >= 4 && fits(vector / 2) ? vector / 2 : 1;
 }
 
 void split(Plan& plan, int64_t teams, int64_t least_groups_per_lane, int64_t threads) {
@@ -58,7 +77,8 @@ bool Reduction::x_is_dense() const {
 bool Reduction::x_has_vectors(int64_t width) const {
   int64_t strides = first(axes).size;
   for (const auto& axis : rest(axes)) strides |= axis.stride[X];
-  return first(axes).stride[X] == 1 && strides % width == 0 && alignment == kVectorBytes;
+  return first(axes).stride[X] == 1 && strides % width == 0 &&
+         alignment >= std::min<int64_t>(kVectorBytes, width * size_of(dtype));
 }
 
 Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
@@ -69,7 +89,6 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
     return *staged;
   }
   Plan plan;
-  plan.early = target.capability >= 90;
   plan.marks = marking && r.x_is_dense() && r.x_has_vectors(kGroup);
   const Axis<5> inner = first(r.axes);
   if (r.inner_is_reduced() && inner.stride[X] == 1 && inner.size >= kGroup) {
@@ -94,13 +113,14 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
 
   plan.route = Route::columns;
   plan.marks = plan.marks && !r.inner_is_reduced();
-  const int64_t vector = plan.marks ? kGroup : kVectorBytes / width;
-  // Columns of odd width go an element at a time: cutting them from aligned vectors measured 15% to 40% slower.
-  plan.width = static_cast<int>(!r.inner_is_reduced() && r.x_has_vectors(vector) ? vector : 1);
+  const auto fits = [&](int columns) { return !r.inner_is_reduced() && r.x_has_vectors(columns); };
+  plan.width = plan.marks ? kGroup : column_width(r, fits);
   plan.groups = ceil_div(r.length(), kGroup);
   const int64_t teams = r.outputs() / plan.width;
-  // A warp reads whole lines if it can lie along the innermost axis. If that is too short, it also goes down.
-  const int64_t across = r.inner_is_reduced() ? 1 : std::min<int64_t>(32, next_power_of_two(inner.size / plan.width));
+  // A warp reads whole lines if it can lie along the innermost kept axis. If that is too short, or a long reduced axis
+  // lies within it, it goes down.
+  const bool goes_down = r.inner_is_reduced() && inner.size >= 2 * kGroup;
+  const int64_t across = goes_down ? 1 : std::min<int64_t>(32, next_power_of_two(first(r.kept).size / plan.width));
   const int64_t threads = wanted_threads(target, kGroup * std::min<int64_t>(plan.width * width, kVectorBytes));
   const int64_t wanted = std::max(32 / across, next_power_of_two(ceil_div(threads * 3 / 4, teams)));
   plan.lanes = static_cast<int>(std::min({wanted, kThreads / across, next_power_of_two(ceil_div(plan.groups, 2))}));
@@ -121,7 +141,7 @@ Plan plan_spread(const Reduction& r, const Target& target) {
     plan.stretch = int64_t{4} * plan.lanes;
   } else {
     plan.route = Route::columns;
-    plan.width = static_cast<int>(inner % vector == 0 ? vector : 1);
+    plan.width = column_width(r, [&](int columns) { return inner % columns == 0; });
     plan.groups = r.length();
     // A long stretch spreads the cost of reading a record, which a thread does once for each of its columns.
     plan.stretch = r.outputs() / plan.width * r.length() >= 32 * wanted_threads(target, 64) ? 32 : 8;

@@ -25,6 +25,8 @@ struct Reduction {
   int64_t outputs() const { return count(kept); }
   int64_t length() const { return count(reduced); }
   bool inner_is_reduced() const { return first(axes).stride[OUT] == 0; }
+  // The distance in dx from one element of a result to the next.
+  int64_t pitch() const { return first(reduced).stride[DENSE]; }
   bool x_is_dense() const;
   // Whether x splits into aligned vectors of `width` elements along the innermost axis.
   bool x_has_vectors(int64_t width) const;
@@ -32,7 +34,7 @@ struct Reduction {
 
 enum class Route : uint8_t {
   rows,        // the innermost axis is reduced: some lanes walk each row in vectors
-  short_rows,  // the same with short or odd rows: a block stages many, and a thread takes one
+  short_rows,  // short or odd rows, or short and narrow columns: a block stages many, and a thread takes one
   columns,     // a thread owns a few results and steps along the reduced axes; takes any strides
   reference,   // the definition, a thread per result or per element
   loops,       // the CPU's
@@ -53,7 +55,6 @@ struct Plan {
   int64_t stretch = 0;  // groups that one set of lanes takes
   int64_t splits = 1;   // stretches; unless they are local, each of several leaves a partial result
   bool local = false;   // rows: the stretches of a result are warps of one block, which merges them itself
-  bool early = false;   // the kernel that merges partial results is launched early
   bool marks = false;   // the pass also writes the NaN record
 };
 

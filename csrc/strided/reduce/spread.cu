@@ -29,6 +29,7 @@ STRIDED_INLINE void store_selected(T* to, Share share_if_selected) {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) spread_rows_kernel(const __grid_constant__ Params<T> p) {
+  begin_early_kernel();
   constexpr int V = kPerVector<T>, kVectors = 4;
   const Selector<T>& s = p.selector;
   int64_t line = global_thread() >> p.lane_bits;
@@ -85,25 +86,29 @@ __global__ void __launch_bounds__(kThreads) spread_rows_kernel(const __grid_cons
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) spread_short_rows_kernel(const __grid_constant__ Params<T> p) {
+  begin_early_kernel();
   constexpr int V = kPerVector<T>;
   const Selector<T>& s = p.selector;
   const int64_t first_row = blockIdx.x * p.plan.rows, first = first_row * p.length;
   const int rows = min(p.plan.rows, p.teams - first_row), length = p.length, elements = rows * length;
+  const int pitch = p.reduced.stride[0][DENSE];
   T* span = shared_memory<T>();
 
   typename Selector<T>::Entry fetched[kShortRowsPerThread];
+  int starts[kShortRowsPerThread];
 #pragma unroll
   for (int u = 0; u < kShortRowsPerThread; ++u) {
     if (u > 0 && u * blockDim.x >= rows) break;
     const Offsets<5> base = p.outer(first_row + min(int(threadIdx.x + u * blockDim.x), rows - 1));
     fetched[u] = s.fetch(base[OUT], base[GRAD]);
+    starts[u] = base[DENSE] - first;
   }
   // Only rows longer than a mask can need x, and a thread has one of those at most.
   const bool compares = s.needs_x(fetched[0], 0, length);
   const bool staged = __syncthreads_or(compares);
   if (staged) {
     span = stage_span(span, s.x + first, elements);
-  } else {
+  } else if (!s.by_bits()) {
     for (int i = threadIdx.x * V; i < elements; i += blockDim.x * V) *reinterpret_cast<Vector<T, V>*>(span + i) = {};
     __syncthreads();
   }
@@ -113,27 +118,37 @@ __global__ void __launch_bounds__(kThreads) spread_short_rows_kernel(const __gri
     const int row = threadIdx.x + u * blockDim.x;
     if (row >= rows) break;
     const auto entry = s.decode(fetched[u]);
-    T* line = span + row * length;
+    T* line = span + starts[u];
     if (u == 0 && compares) {
       const T result = s.out[p.outer(first_row + row)[OUT]];
 #pragma unroll 8
-      for (int i = 0; i < length; ++i) line[i] = s.ties_with(line[i], result) ? entry.share : T{};
+      for (int i = 0; i < length * pitch; i += pitch) line[i] = s.ties_with(line[i], result) ? entry.share : T{};
       continue;
     }
-    for (int i = 0; i < (staged ? length : 0); ++i) line[i] = T{};
-    const int run = s.by_bits() ? kGroup : 32;
-    for (int position = 0; position < length; position += run) {
-      unsigned hits = s.hits(entry, position, first + row * length + position, min(run, length - position));
-      for (; hits != 0; hits &= hits - 1) line[position + __ffs(hits) - 1] = entry.share;
+    // nansum's NaNs are taken out on the way to dx.
+    const T background = s.by_bits() ? entry.share : T{};
+    for (int i = 0; i < (staged || s.by_bits() ? length : 0); ++i) line[i * pitch] = background;
+    for (int position = 0; position < (s.by_bits() ? 0 : length); position += 32) {
+      unsigned hits = s.ties(entry, position, min(32, length - position));
+      for (; hits != 0; hits &= hits - 1) line[(position + __ffs(hits) - 1) * pitch] = entry.share;
     }
   }
   __syncthreads();
 
-  const int vectors = span == shared_memory<T>() ? elements / V : 0;
-  for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
-    reinterpret_cast<Vector<T, V>*>(p.dx + first)[i] = reinterpret_cast<const Vector<T, V>*>(span)[i];
+  const int whole = span == shared_memory<T>() ? elements / V * V : 0;
+  if (s.by_bits()) {
+#pragma unroll 4
+    for (int i = threadIdx.x * V; i < whole; i += blockDim.x * V) {
+      const unsigned numbers = s.numbers(first + i, V);
+      const auto shares = *reinterpret_cast<const Vector<T, V>*>(span + i);
+      store_selected<T, V>(p.dx + first + i, [&](int v) { return numbers >> v & 1 ? shares.at[v] : T{}; });
+    }
+  } else {
+    for (int i = threadIdx.x * V; i < whole; i += blockDim.x * V)
+      *reinterpret_cast<Vector<T, V>*>(p.dx + first + i) = *reinterpret_cast<const Vector<T, V>*>(span + i);
   }
-  for (int i = vectors * V + threadIdx.x; i < elements; i += blockDim.x) p.dx[first + i] = span[i];
+  for (int i = whole + threadIdx.x; i < elements; i += blockDim.x)
+    p.dx[first + i] = s.by_bits() && s.numbers(first + i, 1) == 0 ? T{} : span[i];
 }
 
 // Blocks are small because a warp that has to read x holds up the rest of its block.
@@ -141,6 +156,7 @@ constexpr int kColumnThreads = 64;
 
 template <class T, int V>
 __global__ void __launch_bounds__(kColumnThreads, 8) spread_columns_kernel(const __grid_constant__ Params<T> p) {
+  begin_early_kernel();
   const Selector<T>& s = p.selector;
   const int lanes = p.plan.lanes, lane = threadIdx.x & (lanes - 1);
   int64_t position = global_thread() >> p.lane_bits;
@@ -227,6 +243,7 @@ struct ElementParams {
 
 template <class T>
 __global__ void spread_reference_kernel(const __grid_constant__ ElementParams<T> p) {
+  begin_early_kernel();
   const Selector<T>& s = p.selector;
   const int64_t dense = global_thread();
   if (dense >= p.elements) return;
@@ -242,8 +259,8 @@ void spread_as(const Reduction& r, const Plan& plan, Selection selection, const 
   T* dx = static_cast<T*>(buffers.dx);
   if (plan.route == Route::reference) {
     const Axes<4> axes = project(r.axes, X, OUT, GRAD, POSITION);
-    return launch_flat(spread_reference_kernel<T>, count(axes), stream,
-                       {selector, dx, Nest<4>(axes), static_cast<int>(axes.size()), count(axes)});
+    return launch_flat<Start::early>(spread_reference_kernel<T>, count(axes), stream,
+                                     {selector, dx, Nest<4>(axes), static_cast<int>(axes.size()), count(axes)});
   }
   const Axis<5> inner = first(r.axes);
   const Axes<5> outer = plan.route == Route::rows ? rest(r.axes) : in_vectors(r.kept, plan.width);
@@ -262,12 +279,16 @@ void spread_as(const Reduction& r, const Plan& plan, Selection selection, const 
               r.x_has_vectors(plan.width)};
   std::copy(inner.stride.begin(), inner.stride.end(), p.inner);
   if (plan.route == Route::short_rows) {
-    return launch(spread_short_rows_kernel<T>, ceil_div(p.teams, plan.rows), plan.lanes,
-                  plan.rows * p.length * sizeof(T) + kVectorBytes, stream, p);
+    return launch<Start::early>(spread_short_rows_kernel<T>, ceil_div(p.teams, plan.rows), plan.lanes,
+                                plan.rows * p.length * sizeof(T) + kVectorBytes, stream, p);
   }
-  if (plan.route == Route::rows) return launch_flat(spread_rows_kernel<T>, p.teams * stretches * plan.lanes, stream, p);
-  launch(plan.width > 1 ? spread_columns_kernel<T, kPerVector<T>> : spread_columns_kernel<T, 1>,
-         ceil_div(p.teams * stretches * plan.lanes, kColumnThreads), kColumnThreads, 0, stream, p);
+  if (plan.route == Route::rows)
+    return launch_flat<Start::early>(spread_rows_kernel<T>, p.teams * stretches * plan.lanes, stream, p);
+  constexpr int V = kPerVector<T>;
+  launch<Start::early>(plan.width == V   ? spread_columns_kernel<T, V>
+                       : plan.width == 1 ? spread_columns_kernel<T, 1>
+                                         : spread_columns_kernel<T, (V + 1) / 2>,
+                       ceil_div(p.teams * stretches * plan.lanes, kColumnThreads), kColumnThreads, 0, stream, p);
 }
 
 }  // namespace

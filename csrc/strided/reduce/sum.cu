@@ -63,14 +63,21 @@ struct MarkParams {
   uint8_t* record;
   Index axes;
   int64_t elements;
+  bool has_vectors;  // x is dense and aligned
 };
 
 // A warp takes 32 consecutive elements at a time, and its vote is four bytes of the record.
 template <class T, class Index>
 __global__ void __launch_bounds__(kFlatThreads) mark_nans_kernel(const __grid_constant__ MarkParams<T, Index> p) {
+  begin_early_kernel();
   const int lane = threadIdx.x % 32;
   const int64_t start = (global_thread() - lane) * kGroup;
   Group<T> values;
+  if (p.has_vectors && start + 32 * kGroup <= p.elements) {
+    load_vectors(values, p.x + global_thread() * kGroup);
+    p.record[global_thread()] = nan_bits(values);
+    return;
+  }
 #pragma unroll
   for (int u = 0; u < kGroup; ++u) {
     const int64_t element = start + 32 * u + lane;
@@ -105,8 +112,9 @@ void mark_nans(const Reduction& r, const Buffers& buffers, cudaStream_t stream) 
   dispatch_floating(r.dtype, [&](auto zero) {
     using T = decltype(zero);
     const auto run = [&](auto index) {
-      launch_flat(mark_nans_kernel<T, decltype(index)>, ceil_div(count(axes), kGroup), stream,
-                  {static_cast<const T*>(buffers.x), static_cast<uint8_t*>(buffers.record), index, count(axes)});
+      launch_flat<Start::early>(mark_nans_kernel<T, decltype(index)>, ceil_div(count(axes), kGroup), stream,
+                                {static_cast<const T*>(buffers.x), static_cast<uint8_t*>(buffers.record), index,
+                                 count(axes), r.x_is_dense() && r.alignment == kVectorBytes});
     };
     axes.size() <= kMaxRank ? run(Indexer<1>(axes)) : run(DeepIndexer{Nest<1>(axes), static_cast<int>(axes.size())});
   });

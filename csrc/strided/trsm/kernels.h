@@ -8,6 +8,7 @@ namespace strided::trsm {
 
 void run_threads(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
 void run_streams(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
+void run_teams(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
 void run_lanes(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
 void run_panels(const Plan& plan, const Buffers& buffers, cudaStream_t stream);
 void run_reference(const Plan& plan, const Buffers& buffers, cudaStream_t stream);

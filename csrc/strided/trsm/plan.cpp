@@ -71,6 +71,26 @@ bool plan_streams(Plan& plan, const Target& target) {
   return true;
 }
 
+bool plan_teams(Plan& plan, const Target& target) {
+  const System& s = plan.core;
+  const int64_t n = s.order();
+  const int64_t columns = count(s.columns);
+  // Where the columns lie side by side instead, a thread for each reads them better.
+  const int64_t distance = first(s.columns).stride[B];
+  if (s.rows.stride[X] != 1 || s.rows.stride[B] >= distance || n * size_of(s.dtype) > 128 || size_of(s.dtype) > 8)
+    return false;
+  // Idle lanes are worth it only beside staging columns that lie apart, and a part-filled block only on an idle GPU.
+  if (n < (distance > n ? 3 : 5) || columns < (count(s.batch) <= int64_t{4} * target.processors ? 16 : 64))
+    return false;
+  plan.route = Route::teams;
+  plan.fused = s.wants_gradient;
+  constexpr int64_t kRound = 64;
+  // A block's columns have to outweigh reading the matrix, and writing its partial gradient.
+  const int64_t rounds = ceil_div(count(s.batch) * columns, kRound * 4 * target.processors);
+  plan.columns = static_cast<int>(kRound * std::clamp<int64_t>(rounds, plan.fused ? ceil_div(n, 8) : 1, 32));
+  return true;
+}
+
 bool plan_lanes(Plan& plan) {
   const System& s = plan.core;
   if (s.order() <= 8 || s.order() > 32 || s.columns.size() > 1 || count(s.columns) > 4) return false;
@@ -129,7 +149,8 @@ Plan plan(System system, const Target& target) {
     plan.route = Route::vendor;
     return plan;
   }
-  if (!plan_streams(plan, target) && !plan_lanes(plan) && !plan_threads(plan, target)) plan_panels(plan, target);
+  if (!plan_streams(plan, target) && !plan_teams(plan, target) && !plan_lanes(plan) && !plan_threads(plan, target))
+    plan_panels(plan, target);
   return plan;
 }
 
@@ -157,7 +178,8 @@ int64_t triangle_stretches(const System& core, const Target& target) {
 }
 
 Summary summarize(const Plan& plan) {
-  constexpr const char* kRouteNames[] = {"threads", "streams", "lanes", "panels", "blocked", "reference", "vendor"};
+  constexpr const char* kRouteNames[] = {"threads", "streams", "teams",     "lanes",
+                                         "panels",  "blocked", "reference", "vendor"};
   const System& s = plan.core;
   return {kRouteNames[static_cast<int>(plan.route)],
           "batch=" + describe(s.batch) + " order=" + std::to_string(s.order()) + " columns=" + describe(s.columns)};

@@ -42,9 +42,10 @@ struct Buffers {
 };
 
 enum class Route : uint8_t {
-  threads,    // a thread per column, with the column in registers
-  streams,    // a backward pass over many columns of a low order: each thread keeps its share of DM in registers
-  lanes,      // a lane per row, for very few columns
+  threads,  // a thread per column, with the column in registers
+  streams,  // a backward pass over many columns of a low order: each thread keeps its share of DM in registers
+  teams,  // many columns whose elements are adjacent: eight lanes take one after another, keeping M and DM in registers
+  lanes,  // a lane per row, for very few columns
   panels,     // a block per tile of columns, streaming the matrix through shared memory
   blocked,    // two halves and a matrix product between them
   reference,  // plain substitution, a thread per column
@@ -53,6 +54,7 @@ enum class Route : uint8_t {
 
 constexpr int kPanel = 16;
 constexpr int kStreamOrder = 8;
+constexpr int kTeamLanes = 8;
 
 struct Plan {
   Route route = Route::reference;
@@ -60,14 +62,15 @@ struct Plan {
   bool fused = false;  // the kernel forms DM too
   int threads = 0;     // per block
   int items = 1;       // threads: systems per block
-  int columns = 1;     // threads, streams and panels: per block
+  int columns = 1;     // threads, streams, teams and panels: per block
   int slices = 0;      // threads: if not 0, each block leaves a partial DM, summed over this many sets of its columns
   int64_t split = 0;   // blocked: the order of the leading half
 };
 
 // If it is not 0, DM is this many dense copies of itself, to be summed.
 inline int64_t partial_gradients(const Plan& plan) {
-  return plan.slices == 0 && plan.route != Route::streams ? 0 : ceil_div(count(plan.core.columns), plan.columns);
+  const bool in_pieces = plan.slices != 0 || plan.route == Route::streams || plan.route == Route::teams;
+  return plan.fused && in_pieces ? ceil_div(count(plan.core.columns), plan.columns) : 0;
 }
 
 // Whether the CPU's loops solve several columns at once.

@@ -1,24 +1,16 @@
 // The streams route: a backward pass over many columns of a low order. A thread solves one column after another,
 // straight from global memory, and keeps their share of the matrix's gradient in registers.
-#include "strided/trsm/lower.cuh"
+#include "strided/trsm/pieces.cuh"
 
 namespace strided::trsm {
 namespace {
 
 constexpr int kThreads = 128;
 
-template <class T>
-struct Params {
-  Lower<T> s;
-  Indexer<5> batch, columns;
-  Divisor32 pieces;
-  int64_t total_columns, dm_elements;
-  int per_block;
-};
-
 template <class T, int kOrder>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 4 : 2)
-    streams_kernel(const __grid_constant__ Params<T> p) {
+    streams_kernel(const __grid_constant__ Pieces<T> p) {
+  let_next_kernel_start();
   // The diagonal holds reciprocals.
   __shared__ __align__(16) T matrix[kOrder][kOrder];
   __shared__ T met[kThreads / 32][kOrder][kOrder];
@@ -62,10 +54,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 4 : 2)
     if (threadIdx.x % 32 == 0) met[threadIdx.x / 32][e / kOrder][e % kOrder] = sum;
   }
   __syncthreads();
-  if (!owns) return;
-  T sum{};
-  for (int warp = 0; warp < kThreads / 32 && s.holds(own_i, own_j); ++warp) sum += met[warp][own_i][own_j];
-  s.dm[piece * p.dm_elements + base[DM] + own_i * s.row[DM] + own_j * s.across[DM]] = sum;
+  p.template write_gradient<kOrder, kThreads / 32>(piece, base[DM], [&](int w, int i, int j) { return met[w][i][j]; });
 }
 
 }  // namespace
@@ -77,9 +66,7 @@ void run_streams(const Plan& plan, const Buffers& buffers, cudaStream_t stream) 
     using T = decltype(zero);
     if constexpr (sizeof(T) <= 8) {
       launch(s.order() <= 4 ? streams_kernel<T, 4> : streams_kernel<T, kStreamOrder>, count(s.batch) * pieces, kThreads,
-             0, stream,
-             {Lower<T>(s, buffers), Indexer<5>(s.batch), Indexer<5>(s.columns), Divisor32(pieces), count(s.columns),
-              count(s.batch) * s.order() * s.order(), plan.columns});
+             0, stream, Pieces<T>(plan, buffers));
     }
   });
 }

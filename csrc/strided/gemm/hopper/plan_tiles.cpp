@@ -1,5 +1,6 @@
 // Plans for the wgmma route, with an estimate of their time to set against the other routes'.
 #include "strided/gemm/cost.h"
+#include "strided/gemm/search.h"
 
 namespace strided::gemm {
 
@@ -47,15 +48,6 @@ double estimate(const Plan& plan, const TileLayout& layout, const Target& target
     bytes += matrices_read(p.batch, operand) * 2 * static_cast<double>(elements[operand]) * waste;
   }
   return kernel_cost(cycles, bytes, target) + finishing_cost(plan, target);
-}
-
-// Splits the sum so that the tiles fill one wave.
-void split_sum(Plan& plan, const TileLayout& layout) {
-  const int64_t tiles = count(plan.core.batch) * layout.down * layout.across;
-  const int64_t parts = std::max<int64_t>(
-      1, std::min({plan.items / tiles, layout.slices / 8, kPartialBytes / (4 * plan.core.outputs())}));
-  plan.terms = ceil_div(layout.slices, parts);
-  if (plan.terms < layout.slices) use_partials(plan, ceil_div(layout.slices, plan.terms));
 }
 
 }  // namespace
@@ -112,30 +104,21 @@ std::optional<Plan> plan_wgmma(const Product& product, const Target& target) {
     if (layout.memory.stages < 3) return;
     if (!is_indexable({p.batch, p.m, p.n, p.k}) || count(p.batch) * layout.down * layout.across > INT32_MAX / 2) return;
     plan.items = target.processors;
-    split_sum(plan, layout);
+    split_slices(plan, layout.slices, plan.items / (count(p.batch) * layout.down * layout.across));
     plan.microseconds = estimate(plan, layout, target);
-    if (!best || plan.microseconds < best->microseconds) best = std::move(plan);
+    keep_faster(best, plan);
   };
-  const auto lead_with = [](Axes<3>& group, size_t index) {
-    if (index > 0) std::swap(group[0], group[index]);
-  };
-  for (size_t m = 0; m < choices(product.m); ++m) {
-    for (size_t n = 0; n < choices(product.n); ++n) {
-      for (size_t k = 0; k < choices(product.k); ++k) {
-        Plan plan;
-        plan.route = Route::wgmma;
-        Product& p = plan.core = product;
-        lead_with(p.m, m);
-        lead_with(p.n, n);
-        lead_with(p.k, k);
-        plan.transposed = first(p.m).stride[C] == 1;
-        if (plan.transposed) p.transpose();
-        for (plan.tile = kSide; plan.tile <= 4 * kSide; plan.tile += kSide) {
-          consider(plan);
-        }
-      }
-    }
-  }
+  for_each_choice(product, [&](size_t m, size_t n, size_t k) {
+    Plan plan;
+    plan.route = Route::wgmma;
+    Product& p = plan.core = product;
+    lead_with(p.m, m);
+    lead_with(p.n, n);
+    lead_with(p.k, k);
+    plan.transposed = first(p.m).stride[C] == 1;
+    if (plan.transposed) p.transpose();
+    for (plan.tile = kSide; plan.tile <= 4 * kSide; plan.tile += kSide) consider(plan);
+  });
   return best;
 }
 

@@ -187,13 +187,6 @@ __global__ void __launch_bounds__(kThreads, 1) tiles_kernel(const __grid_constan
 #endif
 }
 
-// Its thread limit tells the host whether this GPU's code was compiled with wgmma.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-__global__ void __launch_bounds__(2) probe_kernel() {}
-#else
-__global__ void __launch_bounds__(1) probe_kernel() {}
-#endif
-
 template <class T>
 auto kernel_for(int blocks) {
   return std::array{tiles_kernel<T, 1>, tiles_kernel<T, 2>, tiles_kernel<T, 3>, tiles_kernel<T, 4>}[blocks - 1];
@@ -232,12 +225,6 @@ void run_wgmma(const Plan& plan, const Operands& operands, cudaStream_t stream) 
   const int blocks = plan.tile / kSide;
   launch(core.dtype == Dtype::f16 ? kernel_for<__half>(blocks) : kernel_for<__nv_bfloat16>(blocks),
          std::min<int64_t>(tiles, plan.items), kThreads, layout.memory.bytes, stream, p);
-}
-
-bool has_wgmma() {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, probe_kernel), "looking for kernels for this GPU");
-  return attributes.maxThreadsPerBlock == 2;
 }
 
 }  // namespace strided::gemm

@@ -1,0 +1,39 @@
+#include "ops/support/copy.h"
+
+#ifdef TORCHOPS_CUDA
+#include <c10/cuda/CUDAGuard.h>
+
+#include "strided/copy/copy.h"
+#endif
+
+namespace torchops {
+
+void copy_stored(strided::Axes<2> axes, int from, const at::Tensor& source, const at::Tensor& destination, bool conj) {
+  for (auto& axis : axes) axis.stride = {axis.stride[from], axis.stride[1 - from]};
+  axes = strided::collapse(std::move(axes), 1);
+#ifdef TORCHOPS_CUDA
+  if (source.is_cuda() && axes.size() <= strided::kMaxRank) {
+    const c10::cuda::CUDAGuard guard(source.device());
+    return strided::copy(axes, *engine_type(source.scalar_type()), conj, source.const_data_ptr(),
+                         destination.data_ptr(), c10::cuda::getCurrentCUDAStream());
+  }
+#endif
+  const at::Tensor values = raw_view(source, axes, 0);
+  values._set_conj(conj);
+  raw_view(destination, axes, 1).copy_(values);
+}
+
+void copy_values(const at::Tensor& source, const at::Tensor& destination) {
+  if (!source.is_cuda() || source.is_neg() != destination.is_neg() || source.numel() == 0) {
+    destination.copy_(source);
+    return;
+  }
+  strided::Axes<2> axes;
+  for (int64_t back = 1; back <= destination.dim(); ++back) {
+    const bool moves = back <= source.dim() && source.size(-back) != 1;
+    axes.push_back({destination.size(-back), {moves ? source.stride(-back) : 0, destination.stride(-back)}});
+  }
+  copy_stored(std::move(axes), 0, source, destination, source.is_conj() != destination.is_conj());
+}
+
+}  // namespace torchops

@@ -1,0 +1,15 @@
+// Copies below autograd, by the engine's kernels on a GPU. They start sooner than ATen's, and transpose faster.
+#pragma once
+
+#include "ops/support/tensors.h"
+
+namespace torchops {
+
+// From stride `from` of each axis to the other one. The stored values are copied, whatever the tensors' lazy flags.
+void copy_stored(strided::Axes<2> axes, int from, const at::Tensor& source, const at::Tensor& destination,
+                 bool conj = false);
+
+// destination.copy_(source), for tensors of one floating dtype and one device that do not overlap.
+void copy_values(const at::Tensor& source, const at::Tensor& destination);
+
+}  // namespace torchops

@@ -1,0 +1,61 @@
+// What the routes' planners share as they try the ways to present a product.
+#pragma once
+
+#include "strided/gemm/plan.h"
+
+namespace strided::gemm {
+
+// How many of a group's axes a planner tries as the matrix's own.
+inline size_t choices(const Axes<3>& group) { return std::clamp<size_t>(group.size(), 1, kMaxRank); }
+
+// Calls `visit` with each choice of an M, an N and a K axis.
+template <class Visit>
+void for_each_choice(const Product& p, Visit visit) {
+  for (size_t m = 0; m < choices(p.m); ++m) {
+    for (size_t n = 0; n < choices(p.n); ++n) {
+      for (size_t k = 0; k < choices(p.k); ++k) visit(m, n, k);
+    }
+  }
+}
+
+inline void lead_with(Axes<3>& group, size_t index) {
+  if (index > 0) std::swap(group[0], group[index]);
+}
+
+// Makes axis `index` the group's only one, and returns the others.
+inline Axes<3> keep_only(Axes<3>& group, size_t index) {
+  Axes<3> others = group;
+  if (group.empty()) return others;
+  group = {others[index]};
+  others.erase(others.begin() + static_cast<std::ptrdiff_t>(index));
+  return others;
+}
+
+// Gives an operand dense strides, along these groups from the first outwards. Returns its axes with both the old
+// strides and the new.
+template <int N>
+Axes<2> make_dense(std::initializer_list<Axes<N>*> groups, int operand) {
+  Axes<2> both;
+  int64_t elements = 1;
+  for (Axes<N>* group : groups) {
+    for (auto& axis : *group) {
+      both.push_back({axis.size, {axis.stride[operand], elements}});
+      axis.stride[operand] = elements;
+      elements *= axis.size;
+    }
+  }
+  return collapse(std::move(both), 0);
+}
+
+inline void keep_faster(std::optional<Plan>& best, const Plan& plan) {
+  if (!best || plan.microseconds < best->microseconds) best = plan;
+}
+
+// Splits a tensor-core route's sum of `slices` so that each tile gives work to up to `blocks` blocks.
+inline void split_slices(Plan& plan, int64_t slices, int64_t blocks) {
+  const int64_t parts = std::max<int64_t>(1, std::min({blocks, slices / 8, kPartialBytes / (4 * plan.core.outputs())}));
+  plan.terms = ceil_div(slices, parts);
+  if (plan.terms < slices) use_partials(plan, ceil_div(slices, plan.terms));
+}
+
+}  // namespace strided::gemm
