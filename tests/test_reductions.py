@@ -258,6 +258,28 @@ def test_a_sum_copies_its_incoming_gradient_only_if_others_can_see_it(device, sh
     assert any(event.name == "aten::empty_like" for event in profile.events()) == (sharer != "none")
 
 
+@pytest.mark.parametrize("op", SUMS + EXTREMA)
+def test_a_gradient_can_be_saved_and_accumulated(device, op):
+    """gradgradcheck misses this, because the gradients that it passes in require gradients themselves."""
+
+    def penalty_gradient(reduce):
+        x = make((4, 1), torch.float64, device).requires_grad_()
+        (dx,) = torch.autograd.grad(2 * reduce(x * x), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum() + 2 * reduce(x) + 3 * reduce(x), x)[0]
+
+    torch.manual_seed(0)
+    got = penalty_gradient(getattr(torchops, op))
+    torch.manual_seed(0)
+    torch.testing.assert_close(got, penalty_gradient(getattr(torch, op)))
+
+
+def test_sum_grad_takes_more_axes_than_the_copy_kernels(device):
+    grad = make((3,) * 7, device=device)[(slice(2),) * 7]
+    dx = ops.sum_grad(grad, [2] * 8, [0])
+    assert torch.equal(dx, grad.expand([2] * 8))
+    assert not dx.is_inference()
+
+
 @pytest.mark.parametrize("dtype", FLOATING, ids=str)
 @pytest.mark.parametrize("shape", [(3, 5, 7), (2, 301, 333)], ids=str)
 def test_sum_grad_copies_any_layout(device, dtype, shape):

@@ -25,7 +25,7 @@ bool is_plain(const Tensor& g, at::ScalarType type) {
          !is_transformed(g) && !g._is_zerotensor() && !g.is_neg() && !g.is_conj();
 }
 
-// The gradient of a sum, without the dispatcher. With `owned`, g is given up, and is fresh unless others can see it.
+// The gradient of a sum, in the fewest calls. With `owned`, g is given up, and is fresh unless others can see it.
 Tensor broadcast_plainly(const Tensor& g, const Dims& dims, bool owned = false) {
   Tensor fresh = g;
   if (!owned || g.storage().use_count() != 1 || g.storage().nbytes() != g.nbytes() ||
@@ -40,7 +40,7 @@ Tensor broadcast_plainly(const Tensor& g, const Dims& dims, bool owned = false) 
     strides.push_back(dims.has(d) ? 0 : fresh.stride(axis));
     if (!dims.has(d) || dims.keepdim()) ++axis;
   }
-  return raw_view(fresh, sizes, strides);
+  return fresh.as_strided(sizes, strides);
 }
 
 // A broadcast view of a fresh tensor of the result's size.

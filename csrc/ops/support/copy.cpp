@@ -1,5 +1,7 @@
 #include "ops/support/copy.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #ifdef TORCHOPS_CUDA
 #include <c10/cuda/CUDAGuard.h>
 
@@ -18,6 +20,7 @@ void copy_stored(strided::Axes<2> axes, int from, const at::Tensor& source, cons
                          destination.data_ptr(), c10::cuda::getCurrentCUDAStream());
   }
 #endif
+  const at::AutoDispatchBelowADInplaceOrView guard;
   const at::Tensor values = raw_view(source, axes, 0);
   values._set_conj(conj);
   raw_view(destination, axes, 1).copy_(values);

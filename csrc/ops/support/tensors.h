@@ -37,7 +37,8 @@ void check_alike(const char* op, const char* name, const at::Tensor& t, const ch
 // Null for an undefined tensor. Asking torch for a mutable pointer would copy an input that is shared lazily.
 inline void* address(const at::Tensor& t) { return t.defined() ? const_cast<void*>(t.const_data_ptr()) : nullptr; }
 
-// t's stored values, under other strides: any conjugate or negative flag is dropped.
+// t's stored values, under other strides: any conjugate or negative flag is dropped. It is an inference tensor, so it
+// must not leave an operator, and can be written only below autograd.
 at::Tensor raw_view(const at::Tensor& t, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset = 0);
 
 template <int N>

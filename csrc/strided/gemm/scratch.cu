@@ -12,7 +12,8 @@ struct PointerParams {
 };
 
 __global__ void fill_pointers_kernel(const __grid_constant__ PointerParams p) {
-  begin_early_kernel();
+  // cuBLAS follows, and does not promise to wait before it reads the pointers, so it may not start early.
+  wait_for_last_kernel();
   const int64_t item = global_thread();
   if (item >= p.total) return;
   const Offsets<3> offsets = p.batch(item);
