@@ -40,14 +40,15 @@ REDUCTIONS = [
     ((5, 3, 63), (0, 2)),
     ((301, 5, 3), 1),
     ((1501, 70, 3), 1),
-    ((5, 2999, 36), 1),
-    ((66001, 8), 0),
+    ((3, 5, 13, 24), (0, 2)),
 ]
+# Large enough for a thread to take several columns.
+WIDE_REDUCTIONS = [((5, 11999, 36), 1), ((263001, 8), 0), ((41, 6, 43, 200), (0, 2)), ((11001, 3, 16), 1)]
 SOLVES = [
     ((701, 3, 3), (701, 3, 1)),
     ((19, 16, 16), (19, 16, 16)),
     ((2, 27, 27), (2, 27, 700)),
-    ((2, 7, 7), (2, 7, 701)),
+    ((13, 7, 7), (13, 7, 701)),
     ((2, 7, 7), (2, 7, 1301)),
     ((9, 13, 13), (9, 13, 3)),
     ((9, 32, 32), (9, 32, 1)),
@@ -86,7 +87,7 @@ for routes, layouts in (
                     run(w.product("", a, b, dtype), layout)
             run(w.affine("", 3001, 40, 72, w.BF16), layout)
             if routes in ("auto", "reference"):
-                for shape, dim in REDUCTIONS:
+                for shape, dim in REDUCTIONS + (WIDE_REDUCTIONS if (routes, layout) == ("auto", "plain") else []):
                     for op, dtype in (("amax", w.BF16), ("nansum", w.F32), ("sum", w.BF16)):
                         run(w.reduction("", op, shape, dim, dtype), layout)
                 for a, b in SOLVES[: -1 if routes == "reference" else None]:

@@ -144,6 +144,24 @@ def test_many_narrow_columns(device, op, shape):
         check(op, LAYOUTS[layout](data(shape, dtype, device, kind)), [1])
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [
+        ((3, 4403, 168), [1]),
+        ((3, 20011, 36), [1]),
+        ((11001, 3, 16), [1]),
+        ((41, 6, 43, 200), [0, 2]),
+        ((180001, 12), [0]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("op", ["mean", "nansum", "amax", "min"])
+def test_columns_enough_for_a_thread_to_take_several(op, shape, dim):
+    for kind, dtype in (("nans", torch.bfloat16), ("ties", torch.float32), ("random", torch.float64)):
+        check(op, data(shape, dtype, "cuda", kind), dim)
+
+
 @pytest.mark.parametrize("layout", DENSE)
 @pytest.mark.parametrize("op", ["amax", "nansum"])
 def test_the_gradient_has_the_inputs_strides(device, op, layout):

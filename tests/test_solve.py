@@ -44,6 +44,7 @@ PROBLEMS = [
     ((3,), (333, 3), 6, 1),
     ((2,), (9, 2), 27, 31),
     ((), (1100,), 13, 1),
+    ((37,), (37,), 7, 230),
 ]
 
 
@@ -112,7 +113,9 @@ def test_random_problems(either_route, batch, n, columns, dtype, variant, layout
 
 
 @pytest.mark.parametrize(
-    "problem", [((2,), (2,), 600, 600), ((), (), 2100, 40), ((3,), (3,), 500, 1), ((), (), 1100, 1)], ids=str
+    "problem",
+    [((2,), (2,), 600, 600), ((), (), 2100, 40), ((3,), (3,), 500, 1), ((), (), 1100, 1), ((33,), (33,), 133, 500)],
+    ids=str,
 )
 @pytest.mark.parametrize(
     ("dtype", "variant"), [(torch.float32, 1), (torch.float64, 10), (torch.complex64, 13)], ids=str

@@ -103,9 +103,9 @@ double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, boo
   const BlasKind kind = kind_of(core, alignment, target);
   const double tiles = batch * static_cast<double>(ceil_div(m, kind.side) * ceil_div(n, kind.side));
   const double compute = tiles * (kind.per_tile + static_cast<double>(k) * kind.per_term) / 1000;
-  // cuBLAS splits a long sum to fill the chip, but only that of a single matrix, and not for a conjugate times a
-  // vector.
-  const bool splits = batch == 1 && !(std::min(m, n) == 1 && (core.conj[A] || core.conj[B]));
+  // cuBLAS splits a long sum to fill the chip, but only that of a single matrix, poorly for a single result, and not
+  // for a conjugate times a vector.
+  const bool splits = batch == 1 && m * n > 1 && !(std::min(m, n) == 1 && (core.conj[A] || core.conj[B]));
   const double blocks = splits ? tiles * static_cast<double>(ceil_div(k, is_half(core.dtype) ? 512 : 256)) : tiles;
   const double busy = std::min(1.0, blocks / (kind.tiles_to_fill * target.processors));
   const double moving = memory * kind.memory_factor;

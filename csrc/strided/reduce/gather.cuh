@@ -36,7 +36,7 @@ struct GatherParams {
   Indexer<2> reduced;  // X, DENSE; for rows, without the line itself
   int64_t outputs, length, line;
   Plan plan;
-  Divisor64 by_splits, per_line;
+  Divisor64 by_splits, per_line;  // a line of the innermost reduced axis: its groups for rows, else its elements
   int lane_bits;
   int64_t out_step;   // between a thread's adjacent columns
   int pitch;          // short_rows
@@ -204,14 +204,15 @@ __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __gri
 #pragma unroll
   for (int v = 0; v < V; ++v) states[v] = p.op.start(base[OUT] + v * p.out_step);
   const auto take = [&](int64_t position, int valid, auto offsets_of) {
-    T values[kGroup][V];
+    T values[kGroup][V] = {};
 #pragma unroll
-    for (int i = 0; i < kGroup; ++i)
-      load_vectors(values[i], p.x + base[X] + offsets_of(position + min(i, valid - 1))[X]);
+    for (int i = 0; i < kGroup; ++i) {
+      if (i < valid) load_vectors(values[i], p.x + base[X] + offsets_of(i)[X]);
+    }
     if constexpr (Op::kMarks && V == kGroup) {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) {
-        if (i < valid) p.op.mark(values[i], base[DENSE] + offsets_of(position + i)[DENSE]);
+        if (i < valid) p.op.mark(values[i], base[DENSE] + offsets_of(i)[DENSE]);
       }
     }
 #pragma unroll
@@ -224,12 +225,14 @@ __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __gri
   };
   for (int64_t group = split * p.plan.stretch + threadIdx.x / across; group < end; group += p.plan.lanes) {
     const int64_t position = group * kGroup;
-    if (p.reduced.last == 0 && position + kGroup <= p.length) {
-      take(position, kGroup, [&](int64_t i) {
-        return Offsets<2>{i * p.reduced.stride[0][X], i * p.reduced.stride[0][DENSE]};
+    int64_t lines = position;
+    if (p.per_line.split(lines) + kGroup <= p.line) {
+      const Offsets<2> start = p.reduced(position);
+      take(position, kGroup, [&](int i) {
+        return Offsets<2>{start[X] + i * p.reduced.stride[0][X], start[DENSE] + i * p.reduced.stride[0][DENSE]};
       });
     } else {
-      take(position, min(int64_t{kGroup}, p.length - position), [&](int64_t i) { return p.reduced(i); });
+      take(position, min(int64_t{kGroup}, p.length - position), [&](int i) { return p.reduced(position + i); });
     }
   }
   merge_down(p.op, states, across);
@@ -309,7 +312,7 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
                      first(r.reduced).size,
                      plan,
                      Divisor64(plan.splits),
-                     Divisor64(std::max<int64_t>(1, plan.groups / count(reduced))),
+                     Divisor64(plan.route == Route::rows ? plan.groups / count(reduced) : first(r.reduced).size),
                      log2_of(plan.lanes),
                      first(kept).stride[OUT],
                      static_cast<int>(r.pitch()),

@@ -44,12 +44,14 @@ std::optional<Plan> plan_short_rows(const Reduction& r, const Target& target) {
   return plan;
 }
 
+// A small problem is finished sooner by more threads, running shorter code. Short columns make many threads anyway.
+bool has_few_columns(const Reduction& r) { return count(r.axes) < (r.length() >= kGroup ? 1 << 21 : 1 << 19); }
+
 // Adjacent columns that a thread takes: a vector of them, half of one, or one. Cutting odd lines from the aligned
 // vectors around them measured slower than going an element at a time.
 template <class Fits>
 int column_width(const Reduction& r, Fits fits) {
-  // A small problem is finished sooner by more threads, running shorter code.
-  if (count(r.axes) < 1 << 19) return 1;
+  if (has_few_columns(r)) return 1;
   const int vector = kVectorBytes / static_cast<int>(size_of(r.dtype));
   return fits(vector) ? vector : vector >= 4 && fits(vector / 2) ? vector / 2 : 1;
 }
@@ -112,7 +114,8 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
   }
 
   plan.route = Route::columns;
-  plan.marks = plan.marks && !r.inner_is_reduced();
+  // To mark, a thread takes a group of columns, and writes their results far from its neighbour's.
+  plan.marks = plan.marks && !r.inner_is_reduced() && !has_few_columns(r) && r.length() >= width;
   const auto fits = [&](int columns) { return !r.inner_is_reduced() && r.x_has_vectors(columns); };
   plan.width = plan.marks ? kGroup : column_width(r, fits);
   plan.groups = ceil_div(r.length(), kGroup);
@@ -146,7 +149,8 @@ Plan plan_spread(const Reduction& r, const Target& target) {
     // A long stretch spreads the cost of reading a record, which a thread does once for each of its columns.
     plan.stretch = r.outputs() / plan.width * r.length() >= 32 * wanted_threads(target, 64) ? 32 : 8;
     // Short lines fill whole sectors only if neighbouring threads also go down.
-    if (inner * size_of(r.dtype) < 32 && r.length() >= 16) {
+    const int64_t line_bytes = inner * size_of(r.dtype);
+    if (line_bytes < 128 && line_bytes % 32 != 0 && r.length() >= 16) {
       plan.lanes = 4;
       plan.stretch = 32;
     }

@@ -35,8 +35,10 @@ bool plan_threads(Plan& plan, const Target& target) {
     const int64_t most = (budget - n * (n | 1)) / (sides * (n | 1)) - 1;
     return static_cast<int>(std::min<int64_t>(512, most - most % (most > plan.threads ? plan.threads : 32)));
   };
-  // A partial gradient per block must be small beside the block's columns.
-  if (fusable && !plan.fused && n <= 16 && piece(3) >= 8 * n) {
+  // A partial gradient per block must be small beside the block's columns. For complex types, and for few columns, a
+  // separate product is faster.
+  const bool worth_partials = !is_complex(s.dtype) && count(s.batch) * columns >= 8192;
+  if (fusable && !plan.fused && worth_partials && n <= 16 && piece(3) >= 8 * n) {
     plan.fused = true;
     plan.columns = piece(3);
     const int64_t squares = ceil_div(n, 4) * ceil_div(n, 4);
@@ -115,9 +117,12 @@ void plan_panels(Plan& plan, const Target& target) {
   // Past order 256, with enough columns to occupy the GPU, a matrix product does the bulk of the work faster.
   const int64_t limit = target.shared_bytes - 4096;
   const bool crowded = n > 256 && columns >= 16 && blocks(columns) >= target.processors / 2;
+  // With wider elements substitution is bound by arithmetic, and the product wins at lower orders too.
+  const bool heavy = width >= 8 && n > 64 && total * width >= 512 &&
+                     count(s.batch) * total * width >= int64_t{n > 128 ? 64 : 128} * 1024;
   // One block reads a large matrix slowly, and the product between two halves uses the whole GPU.
   const bool lonely = n * width > 2048 && 4 * blocks(columns) < target.processors;
-  if (bytes(columns) > limit || crowded || lonely) {
+  if (bytes(columns) > limit || crowded || heavy || lonely) {
     plan.route = Route::blocked;
     plan.split = round_up(s.order() / 2, s.order() > 256 ? 64 : kPanel);
     return;
