@@ -122,7 +122,7 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
   const int64_t teams = r.outputs() / plan.width;
   // A warp reads whole lines if it can lie along the innermost kept axis. If that is too short, or a long reduced axis
   // lies within it, it goes down.
-  const bool goes_down = r.inner_is_reduced() && inner.size >= 2 * kGroup;
+  const bool goes_down = r.inner_is_reduced() && inner.size >= int64_t{2} * kGroup;
   const int64_t across = goes_down ? 1 : std::min<int64_t>(32, next_power_of_two(first(r.kept).size / plan.width));
   const int64_t threads = wanted_threads(target, kGroup * std::min<int64_t>(plan.width * width, kVectorBytes));
   const int64_t wanted = std::max(32 / across, next_power_of_two(ceil_div(threads * 3 / 4, teams)));
