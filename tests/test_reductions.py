@@ -162,6 +162,44 @@ def test_columns_enough_for_a_thread_to_take_several(op, shape, dim):
         check(op, data(shape, dtype, "cuda", kind), dim)
 
 
+CPU_SUMS = [
+    ((9001, 5), [1]),
+    ((1300, 31), [1]),
+    ((310, 173), [1]),
+    ((33, 2077), [1]),
+    ((3, 100003), [1]),
+    ((701, 303), []),
+    ((50021, 3), [0]),
+    ((3, 20011), [0]),
+    ((2, 261, 1100), [1]),
+    ((7, 5, 130, 11), [2]),
+]
+
+
+@pytest.mark.parametrize(("shape", "dim"), CPU_SUMS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_cpu_sums_in_tiles_and_pieces(shape, dim, dtype):
+    x = data(shape, dtype, "cpu", "random")
+    for turn, layout in enumerate(LAYOUTS.values()):
+        check(SUMS[turn % 2], layout(x), dim)
+
+
+@pytest.mark.parametrize(("shape", "dim"), CPU_SUMS, ids=str)
+def test_cpu_sums_have_the_same_bits_on_any_number_of_threads(shape, dim):
+    x, threads = data(shape, torch.float32, "cpu", "random"), torch.get_num_threads()
+    results = []
+    for count in (1, 3, threads):
+        torch.set_num_threads(count)
+        results.append(ops.sum(x, dim))
+    assert torch.equal(results[0], results[1])
+
+
+@pytest.mark.parametrize("shape", [(2**24 + 2**20,), (2**22, 3)], ids=str)
+def test_a_long_sum_of_equal_terms_does_not_drift(device, shape):
+    x = torch.full(shape, 0.1, device=device)
+    torch.testing.assert_close(torchops.sum(x, 0).double(), x[0].double() * len(x), rtol=2e-6, atol=0)
+
+
 @pytest.mark.parametrize("layout", DENSE)
 @pytest.mark.parametrize("op", ["amax", "nansum"])
 def test_the_gradient_has_the_inputs_strides(device, op, layout):

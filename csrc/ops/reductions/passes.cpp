@@ -127,7 +127,11 @@ void run_sum(const Pass& pass, SumKind kind) {
   };
   const auto on_cpu = [&](const Reduction& r, const Buffers& buffers) {
     at::Tensor out = pass.out;
+    if (kind != SumKind::nansum && out.dtype() == x.dtype() &&
+        cpu::sum(r, x.scalar_type(), kind == SumKind::mean, buffers))
+      return;
     const at::DimVector dims = pass.dims.list();
+    if (kind == SumKind::sum) at::sum_out(out, x, dims, pass.dims.keepdim(), out.scalar_type());
     if (kind == SumKind::mean) at::mean_out(out, x, dims, pass.dims.keepdim(), out.scalar_type());
     if (kind == SumKind::nansum && !x.is_complex()) {
       // ATen's nansum rounds its partial sums to the result's type.

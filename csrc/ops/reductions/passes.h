@@ -48,7 +48,7 @@ enum class SumKind : uint8_t { sum, mean, nansum };
 
 // Each does nothing if there are no elements, and only reports its plan for meta tensors.
 
-// x to out, and to the record if there is one. A plain sum on the CPU is not a pass: it is ATen's.
+// x to out, and to the record if there is one.
 void run_sum(const Pass& pass, SumKind kind);
 // x to the record.
 void run_mark_nans(const Pass& pass);
@@ -57,10 +57,12 @@ void run_extremum(const Pass& pass, int sign, Selection selection);
 // grad and the record to dx.
 void run_spread(const Pass& pass, Selection selection);
 
-// The CPU's loops. Its sums and extrema are ATen's, which already run at memory speed on all but short rows.
+// The CPU's loops. Results that they decline are ATen's.
 namespace cpu {
 using strided::reduce::Buffers;
 using strided::reduce::Reduction;
+// Writes the result, of x's type, and returns true, if x is contiguous rows or adjacent columns.
+bool sum(const Reduction& r, at::ScalarType type, bool mean, const Buffers& buffers);
 void mark_nans(const Reduction& r, at::ScalarType type, const Buffers& buffers);
 void find_ties(const Reduction& r, at::ScalarType type, Selection selection, const Buffers& buffers);
 // Writes the result and any record in one pass, and returns true, if the rows are short.

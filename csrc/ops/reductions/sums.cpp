@@ -1,5 +1,6 @@
 // sum, mean and nansum, and their public gradients.
 #include <ATen/OpMathType.h>
+#include <ATen/TensorIterator.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty_like.h>
@@ -150,11 +151,12 @@ Tensor sum_kernel(SumKind kind, const Tensor& x, const Dims& dims, OptionalType 
   if (!is_blas_type(type) || TORCH_GUARD_OR_FALSE(x.sym_numel().sym_eq(0))) {
     return stock_sum(kind, x, dims.list(), dims.keepdim(), dtype);
   }
-  // On the CPU the sum is ATen's, and a plain one has nothing to plan.
-  if (x.is_cpu() && kind == SumKind::sum) return stock_sum(kind, x, dims.list(), dims.keepdim(), dtype).contiguous();
+  // Planning would take longer than so small a sum.
+  if (x.is_cpu() && kind == SumKind::sum && x.numel() < at::internal::GRAIN_SIZE)
+    return stock_sum(kind, x, dims.list(), dims.keepdim(), dtype).contiguous();
   // Torch converts first and then sums. Widening a half type to fp32 is what the kernels do anyway.
-  // ATen's mean converts for itself.
-  const bool direct = (x.is_cpu() && kind == SumKind::mean && is_blas_type(x.scalar_type())) ||
+  // ATen's sum and mean convert for themselves.
+  const bool direct = (x.is_cpu() && kind != SumKind::nansum && is_blas_type(x.scalar_type())) ||
                       (is_blas_type(x.scalar_type()) && type == at::toOpMathType(x.scalar_type()));
   Tensor out = at::empty_symint(dims.result_sizes(), x.options().dtype(type));
   run_sum({dims, layout, direct ? x : x.to(type), out, record, {}, {}}, kind);
