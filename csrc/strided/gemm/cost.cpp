@@ -16,7 +16,11 @@ struct BlasKind {
 };
 
 BlasKind kind_of(const Product& core, int alignment, const Target& target) {
-  if (std::min(count(core.m), count(core.n)) == 1) return {16, 0.6, 0.009, 1.15, 0.9};
+  if (std::min(count(core.m), count(core.n)) == 1) {
+    if (count(core.batch) == 1 || !(core.conj[A] || core.conj[B])) return {16, 0.6, 0.009, 1.15, 0.9};
+    // A conjugate keeps a batch from the matrix-vector kernels, and in complex128 it gets a very large tile.
+    if (core.dtype == Dtype::c128) return {64, 30, 0.5, 1, 0.9};
+  }
   // cuBLAS keeps its fastest tensor-core kernels for lines that start and end on 16 bytes.
   if (is_half(core.dtype) && alignment == kVectorBytes) return {64, 1.7, 0.011, 1, 0.5};
   if (is_half(core.dtype) && std::max(count(core.m), count(core.n)) <= 16 && count(core.batch) > 1)

@@ -55,8 +55,9 @@ double estimate_tiny(const Plan& plan, const Target& target) {
   const int64_t k = count(p.k);
   // An operand whose rows are not gapless is staged an element at a time.
   const auto staging = [&](int operand, const Axes<5>& columns) {
-    const Axes<1> own = collapse(project(join(columns, p.m), operand), 0);
-    return static_cast<double>(count(columns)) * (own.size() == 1 && own[0].stride[0] == 1 ? 0.15 : 0.4);
+    const bool span =
+        is_span(plan.items > 1 ? rest(p.m) : Axes<5>{}, {plan.rows, first(p.m).stride}, first(columns), operand);
+    return static_cast<double>(count(columns)) * (span ? 0.15 : 0.4);
   };
   const int64_t slices = kTinyThreads / (ceil_div(k, 4) * ceil_div(n, 4));
   // Long rows of G leave room for few of them, and so for only part of a warp to work on DX.

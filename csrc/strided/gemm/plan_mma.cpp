@@ -26,7 +26,12 @@ double estimate(const Plan& plan, const Target& target) {
   const auto mean = [](int64_t extent, int64_t side) {
     return static_cast<double>(extent) / static_cast<double>(ceil_div(extent, side));
   };
-  const double fetched = 2 * (mean(m, plan.tile) + mean(n, plan.tile)) * mean(first(p.k).size, kMmaDepth);
+  // A gap between elements is fetched with them, up to a sector.
+  const auto lines = [&](int operand, const Axes<3>& side) {
+    const int64_t spacing = first(layout.along_k[operand] ? p.k : side).stride[operand];
+    return mean(count(side), plan.tile) * static_cast<double>(std::clamp<int64_t>(spacing, 1, 16));
+  };
+  const double fetched = 2 * (lines(A, p.m) + lines(B, p.n)) * mean(first(p.k).size, kMmaDepth);
   const double slice = std::max(large ? 1600.0 : 250.0, fetched / 24) + moving(A) + moving(B);
   const bool direct = plan.partials != 0 || p.addend == Addend::result;
   const double block = 200 + (large ? 4 : 1) * (direct ? 500 : 50) + (direct ? 0 : (large ? 4 : 1) * moving(C)) +

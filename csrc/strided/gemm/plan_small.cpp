@@ -25,13 +25,12 @@ double estimate_tiny(const Plan& plan, const Target& target) {
   const Product& p = plan.core;
   const int64_t n = count(p.n);
   const int64_t k = count(p.k);
-  const Axes<3> matrices[] = {join(p.m, p.k), join(p.k, p.n), join(p.m, p.n)};
+  const Axis<3> piece{plan.rows, first(p.m).stride};
   const int64_t elements[] = {plan.rows * k, k * n, plan.rows * n};
   double staging = 0;
   for (int operand : {A, B, C}) {
-    const Axes<3> staged = plan.items > 1 ? join(matrices[operand], {first(p.batch)}) : matrices[operand];
-    const Axes<1> own = collapse(project(staged, operand), 0);
-    const bool span = own.empty() || (own.size() == 1 && own[0].stride[0] == 1);
+    const bool span = is_span(plan.items > 1 ? p.batch : Axes<3>{}, operand == B ? first(p.k) : piece,
+                              first(operand == A ? p.k : p.n), operand);
     staging += static_cast<double>(plan.items * elements[operand]) * (span ? 0.22 : 0.67);
   }
   const int64_t squares = plan.items * ceil_div(plan.rows, plan.tile) * ceil_div(n, plan.tile);
@@ -97,7 +96,8 @@ std::optional<Plan> plan_tiny(Product product, const Target& target) {
     plan.rows = static_cast<int>(rows - rows % (rows >= 8 ? 8 : 4));
   }
   const int64_t squares = plan.items * ceil_div(plan.rows, 4) * ceil_div(n, 4);
-  plan.tile = n > 1 && squares >= (n > 4 ? 16 : 48) ? 4 : 1;
+  // A square of complex128 takes so long that it pays only if most warps have some.
+  plan.tile = n > 1 && squares >= (p.dtype == Dtype::c128 ? 65 : n > 4 ? 16 : 48) ? 4 : 1;
   plan.microseconds = estimate_tiny(plan, target);
   return plan;
 }
