@@ -110,6 +110,17 @@ def test_a_conjugate_times_a_vector_is_spread_over_the_gpu():
     assert "partial sums" in dy.detail
 
 
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_a_batch_of_small_conjugates_times_vectors_avoids_blas(dtype):
+    assert plan(meta(90000, 14, 1, dtype=dtype), meta(90000, 1, 18, dtype=dtype))["dy"].route != "blas"
+
+
+def test_interleaved_matrices_are_not_taken_for_one_span():
+    x, y = meta(2000, 16, 60, 51, dtype=F32), meta(2000, 1, 51, 4, dtype=F32)
+    assert plan(x, y)["dy"].detail == "in the same kernel"
+    assert plan(x.transpose(1, 2), y)["dy"].detail != "in the same kernel"
+
+
 def test_bias_goes_into_the_epilogue():
     assert "bias in the epilogue" in plan(meta(8, 512, 1024), meta(2048, 1024), meta(2048), op="linear")["out"].detail
 

@@ -96,8 +96,9 @@ std::optional<Plan> plan_tiny(Product product, const Target& target) {
     plan.rows = static_cast<int>(rows - rows % (rows >= 8 ? 8 : 4));
   }
   const int64_t squares = plan.items * ceil_div(plan.rows, 4) * ceil_div(n, 4);
-  // A square of complex128 takes so long that it pays only if most warps have some.
-  plan.tile = n > 1 && squares >= (p.dtype == Dtype::c128 ? 65 : n > 4 ? 16 : 48) ? 4 : 1;
+  // A square of a wide type takes so long that it pays only if several warps have some, and in complex128 never.
+  const int64_t least_squares = n <= 4 ? 48 : words_of(p.dtype) > 1 ? 33 : 16;
+  plan.tile = n > 1 && squares >= least_squares && p.dtype != Dtype::c128 ? 4 : 1;
   plan.microseconds = estimate_tiny(plan, target);
   return plan;
 }
