@@ -126,7 +126,10 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
   const int64_t across = goes_down ? 1 : std::min<int64_t>(32, next_power_of_two(first(r.kept).size / plan.width));
   const int64_t threads = wanted_threads(target, kGroup * std::min<int64_t>(plan.width * width, kVectorBytes));
   const int64_t wanted = std::max(32 / across, next_power_of_two(ceil_div(threads * 3 / 4, teams)));
-  plan.lanes = static_cast<int>(std::min({wanted, kThreads / across, next_power_of_two(plan.groups)}));
+  // Merging takes as long as reading a group, so lanes get one each only if the GPU would otherwise have idle room.
+  const int64_t for_pairs = next_power_of_two(ceil_div(plan.groups, 2));
+  const int64_t most = teams * for_pairs >= threads ? for_pairs : next_power_of_two(plan.groups);
+  plan.lanes = static_cast<int>(std::min({wanted, kThreads / across, most}));
   // A second kernel takes longer than a second round of reads.
   split(plan, teams, plan.groups <= int64_t{2} * plan.lanes ? 2 : 1, threads);
   return plan;
