@@ -191,7 +191,7 @@ def test_cpu_sums_have_the_same_bits_on_any_number_of_threads(shape, dim):
     for count in (1, 3, threads):
         torch.set_num_threads(count)
         results.append(ops.sum(x, dim))
-    assert torch.equal(results[0], results[1])
+    assert all(torch.equal(results[0], other) for other in results[1:])
 
 
 @pytest.mark.parametrize("shape", [(2**24 + 2**20,), (2**22, 3)], ids=str)
