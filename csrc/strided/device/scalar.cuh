@@ -66,6 +66,16 @@ STRIDED_INLINE T conj_if(bool conj, T value) {
   return value;
 }
 
+// sum += a * b, which for complex numbers the compiler would not fuse into four instructions.
+template <class W>
+STRIDED_INLINE void add_product(W& sum, W a, W b) {
+  if constexpr (kIsComplex<W>) {
+    sum = {fma(-a.im, b.im, fma(a.re, b.re, sum.re)), fma(a.im, b.re, fma(a.re, b.im, sum.im))};
+  } else {
+    sum += a * b;
+  }
+}
+
 template <class W>
 STRIDED_INLINE bool is_nan(W value) {
   if constexpr (kIsComplex<W>) {

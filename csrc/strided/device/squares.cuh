@@ -34,7 +34,7 @@ STRIDED_INLINE void multiply_squares(const W* left, Steps left_steps, const W* r
         b[t] = columns[t][k * right_steps.row_step];
       }
 #pragma unroll
-      for (int i = 0; i < kTile * kTile; ++i) sums[i / kTile][i % kTile] += a[i / kTile] * b[i % kTile];
+      for (int i = 0; i < kTile * kTile; ++i) add_product(sums[i / kTile][i % kTile], a[i / kTile], b[i % kTile]);
     }
 #pragma unroll
     for (int i = 0; i < kTile * kTile; ++i) {

@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kCompactThreads, 2) compact_kernel(const __gri
     }
 #pragma unroll
     for (int u = 0; u < kCompactInFlight; ++u)
-      sum += conj_if(p.conj_a, widen(left[u])) * conj_if(p.conj_b, widen(right[u]));
+      add_product(sum, conj_if(p.conj_a, widen(left[u])), conj_if(p.conj_b, widen(right[u])));
   }
 #pragma unroll 1
   for (int half = lanes / 2; half > 0; half /= 2) {

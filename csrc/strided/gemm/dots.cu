@@ -51,8 +51,8 @@ __global__ void __launch_bounds__(kFlatThreads, sizeof(T) <= 4 ? 3 : 1)
     for (int u = 0; u < kInFlight * V; ++u) {
 #pragma unroll
       for (int i = 0; i < kTile * kTile; ++i) {
-        sums[i / kTile][i % kTile] += conj_if(p.conj_a, widen(left[u / V][i / kTile].at[u % V])) *
-                                      conj_if(p.conj_b, widen(right[u / V][i % kTile].at[u % V]));
+        add_product(sums[i / kTile][i % kTile], conj_if(p.conj_a, widen(left[u / V][i / kTile].at[u % V])),
+                    conj_if(p.conj_b, widen(right[u / V][i % kTile].at[u % V])));
       }
     }
   }

@@ -53,7 +53,7 @@ __global__ void lanes_kernel(const __grid_constant__ Params<T> p) {
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
       const T unknown = shuffle(x[c] * inverse, j, kLanes);
-      if (below) x[c] -= factor * unknown;
+      if (below) add_product(x[c], -factor, unknown);
     }
   }
 #pragma unroll
@@ -71,7 +71,8 @@ __global__ void lanes_kernel(const __grid_constant__ Params<T> p) {
   for (int t = 0; t < kLanes; ++t) {
     T sum{};
 #pragma unroll
-    for (int c = 0; c < kColumns; ++c) sum -= (lane_is_j ? x[c] : y[c]) * shuffle(lane_is_j ? y[c] : x[c], t, kLanes);
+    for (int c = 0; c < kColumns; ++c)
+      add_product(sum, -(lane_is_j ? x[c] : y[c]), shuffle(lane_is_j ? y[c] : x[c], t, kLanes));
     if (live && t < s.n) out[t * out_step] = t >= first && t < last ? sum : T{};
   }
 }

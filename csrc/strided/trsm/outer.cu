@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(256) outer_kernel(const __grid_constant__ Para
         if (!p.touches(first_r + rows, kRows, first_q + 32 * half, 32)) continue;
         const T v = conj_if(p.factors[1].operand == Y, staged[1][c][lane + 32 * half]);
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) sums[i][half] -= conj_if(p.factors[0].operand == Y, u[i]) * v;
+        for (int i = 0; i < kRows; ++i) add_product(sums[i][half], -conj_if(p.factors[0].operand == Y, u[i]), v);
       }
     }
   }

@@ -73,6 +73,84 @@ STRIDED_INLINE void fetch_panel(T* panel, int pitch, const Lower<T>& s, const T*
   }
 }
 
+// A panel's work on a tile, from its row `top` down: a thread substitutes through a column of the diagonal block.
+template <int kWide, class T>
+STRIDED_INLINE void advance_by_squares(const Params<T>& p, T* top, const T* panel, int panel_pitch, const T* inverse,
+                                       int rows, int columns) {
+  if (threadIdx.x < columns) {
+    T x[kPanel];
+#pragma unroll
+    for (int i = 0; i < kPanel; ++i) x[i] = top[i * p.pitch + threadIdx.x];
+#pragma unroll
+    for (int j = 0; j < kPanel; ++j) {
+      x[j] = x[j] * inverse[j];
+#pragma unroll
+      for (int group = (j + 1) / 4 * 4; group < kPanel; group += 4) {
+        T factors[4];
+        load_vectors(factors, panel + j * panel_pitch + group);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (group + i > j) add_product(x[group + i], -conj_if(p.s.conj, factors[i]), x[j]);
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kPanel; ++i) top[i * p.pitch + threadIdx.x] = x[i];
+  }
+  __syncthreads();
+
+  // A thread takes 4 rows by kWide columns, and eight neighbouring threads take 16 rows.
+  const int group_bits = p.width_bits - (kWide == 4 ? 2 : 0);
+  const int jobs = (rows - kPanel) / 4 << group_bits;
+#pragma unroll 1
+  for (int job = threadIdx.x; job < jobs; job += blockDim.x) {
+    // Shared memory serves a wide read twice as fast if lanes 1 or 2 apart want the same address, so those two
+    // bits go one to the rows and one to the columns.
+    const int index = group_bits == 0 ? job : (job & ~6) | (job & 2) << 1 | (job & 4) >> 1;
+    const int row = ((index >> (2 + group_bits)) + 1) * kPanel + index % 4 * 4;
+    const int column = (index / 4 & ((1 << group_bits) - 1)) * kWide;
+    T rest[4][kWide];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) load_vectors(rest[i], top + (row + i) * p.pitch + column);
+#pragma unroll
+    for (int j = 0; j < kPanel; ++j) {
+      T factors[4], unknowns[kWide];
+      load_vectors(factors, panel + j * panel_pitch + row);
+      load_vectors(unknowns, top + j * p.pitch + column);
+#pragma unroll
+      for (int i = 0; i < 4 * kWide; ++i)
+        add_product(rest[i / kWide][i % kWide], -conj_if(p.s.conj, factors[i / kWide]), unknowns[i % kWide]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) store_vectors(top + (row + i) * p.pitch + column, rest[i]);
+  }
+}
+
+// The same on a single column, with a thread for each row. That pays where a product is several instructions.
+template <class T>
+STRIDED_INLINE void advance_by_rows(T* column, const T* panel, int pitch, const T* inverse, int rows, bool conj) {
+  if (threadIdx.x < 32) {
+    const int row = threadIdx.x % kPanel;
+    const T scale = inverse[row];
+    T x = column[row];
+#pragma unroll
+    for (int j = 0; j < kPanel - 1; ++j) {
+      const T factor = -conj_if(conj, panel[j * pitch + row]), unknown = shuffle(x * scale, j);
+      if (row > j) add_product(x, factor, unknown);
+    }
+    __syncwarp();
+    if (threadIdx.x < kPanel) column[row] = x * scale;
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int row = kPanel + threadIdx.x; row < rows; row += blockDim.x) {
+    T rest = column[row];
+#pragma unroll
+    for (int j = 0; j < kPanel; ++j) add_product(rest, -conj_if(conj, panel[j * pitch + row]), column[j]);
+    column[row] = rest;
+  }
+}
+
 // Rows and columns past the system's own hold whatever was in shared memory. Nothing flows back from them.
 template <class T, int kWide>
 __global__ void __launch_bounds__(512, sizeof(T) == 4 ? 2 : 1) panels_kernel(const __grid_constant__ Params<T> p) {
@@ -112,52 +190,10 @@ __global__ void __launch_bounds__(512, sizeof(T) == 4 ? 2 : 1) panels_kernel(con
                   start + kPanel, threadIdx.x - first_fetcher, blockDim.x - first_fetcher);
     }
 
-    if (threadIdx.x < columns) {
-      T x[kPanel];
-#pragma unroll
-      for (int i = 0; i < kPanel; ++i) x[i] = top[i * p.pitch + threadIdx.x];
-#pragma unroll
-      for (int j = 0; j < kPanel; ++j) {
-        x[j] = x[j] * inverse[start + j];
-#pragma unroll
-        for (int group = (j + 1) / 4 * 4; group < kPanel; group += 4) {
-          T factors[4];
-          load_vectors(factors, panel + j * panel_pitch + group);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            if (group + i > j) x[group + i] -= conj_if(s.conj, factors[i]) * x[j];
-          }
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kPanel; ++i) top[i * p.pitch + threadIdx.x] = x[i];
-    }
-    __syncthreads();
-
-    // A thread takes 4 rows by kWide columns, and eight neighbouring threads take 16 rows.
-    const int group_bits = p.width_bits - (kWide == 4 ? 2 : 0);
-    const int jobs = (p.padded_order - start - kPanel) / 4 << group_bits;
-#pragma unroll 1
-    for (int job = threadIdx.x; job < jobs; job += blockDim.x) {
-      // Shared memory serves a wide read twice as fast if lanes 1 or 2 apart want the same address, so those two
-      // bits go one to the rows and one to the columns.
-      const int index = group_bits == 0 ? job : (job & ~6) | (job & 2) << 1 | (job & 4) >> 1;
-      const int row = ((index >> (2 + group_bits)) + 1) * kPanel + index % 4 * 4;
-      const int column = (index / 4 & ((1 << group_bits) - 1)) * kWide;
-      T rest[4][kWide];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) load_vectors(rest[i], top + (row + i) * p.pitch + column);
-#pragma unroll
-      for (int j = 0; j < kPanel; ++j) {
-        T factors[4], unknowns[kWide];
-        load_vectors(factors, panel + j * panel_pitch + row);
-        load_vectors(unknowns, top + j * p.pitch + column);
-#pragma unroll
-        for (int i = 0; i < 4 * kWide; ++i)
-          rest[i / kWide][i % kWide] -= conj_if(s.conj, factors[i / kWide]) * unknowns[i % kWide];
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) store_vectors(top + (row + i) * p.pitch + column, rest[i]);
+    if constexpr (kWide == 1 && kIsComplex<T>) {
+      advance_by_rows(top, panel, panel_pitch, inverse + start, s.n - start, s.conj);
+    } else {
+      advance_by_squares<kWide>(p, top, panel, panel_pitch, inverse + start, p.padded_order - start, columns);
     }
   }
   if (kWide == 4 && p.x_down) {

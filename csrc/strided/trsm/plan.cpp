@@ -20,6 +20,10 @@ bool plan_threads(Plan& plan, const Target& target) {
     if (s.batch.size() > kMaxRank) return false;
   }
   const int64_t columns = count(s.columns);
+  // A few blocks would take as long as fetching their unrolled code, and that of panels is shorter.
+  const bool few_blocks =
+      count(s.batch) <= target.processors && count(s.batch) * columns <= int64_t{48} * target.processors;
+  if (few_blocks && (n > 16 || columns > 96)) return false;
   const int64_t budget = kStagedBytes / width;
   const auto footprint = [&](int64_t c, int64_t sides) {
     return n * (n | 1) + sides * std::max((n | 1) * c, n * (c | 1));
@@ -51,6 +55,8 @@ bool plan_threads(Plan& plan, const Target& target) {
     if (items > 4) items -= items % (items > round ? round : 4);
     plan.items = static_cast<int>(items);
     plan.columns = static_cast<int>(columns);
+    // Squares of 4x4 would leave the gradient to a few threads.
+    if (items * ceil_div(n, 4) * ceil_div(n, 4) <= 64) plan.tile = 1;
   } else {
     plan.columns = piece(2);
   }
@@ -113,6 +119,8 @@ void plan_panels(Plan& plan, const Target& target) {
   int64_t columns = total == 1 ? 1 : std::clamp<int64_t>(next_power_of_two(total), 4, 128);
   while (columns > 16 && (bytes(columns) > int64_t{56} * 1024 || 4 * blocks(columns) < int64_t{3} * target.processors))
     columns /= 2;
+  // While the GPU has room, each column is finished sooner by a block of its own.
+  if (blocks(1) <= int64_t{n > 256 ? 1 : 2} * target.processors) columns = 1;
 
   // Past order 256, with enough columns to occupy the GPU, a matrix product does the bulk of the work faster.
   const int64_t limit = target.shared_bytes - 4096;

@@ -63,6 +63,7 @@ struct Plan {
   int threads = 0;     // per block
   int items = 1;       // threads: systems per block
   int columns = 1;     // threads, streams, teams and panels: per block
+  int tile = 4;        // threads: the side of the square of DM that a thread forms
   int slices = 0;      // threads: if not 0, each block leaves a partial DM, summed over this many sets of its columns
   int64_t split = 0;   // blocked: the order of the leading half
 };

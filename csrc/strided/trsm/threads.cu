@@ -34,6 +34,16 @@ __global__ void __launch_bounds__(kThreads) threads_kernel(const __grid_constant
   wait_for_copies();
   __syncthreads();
 
+  // A complex division is too long for every row of every column, so the diagonal is inverted in place.
+  if (kIsComplex<T> && !p.unit) {
+#pragma unroll 1
+    for (int job = threadIdx.x; job < items * n; job += kThreads) {
+      T& diagonal = m[p.m.at(job / n, job % n, job % n)];
+      diagonal = reciprocal(diagonal);
+    }
+    __syncthreads();
+  }
+
   // An upper system is solved as a lower one with both indices running backwards.
   const int corner = p.upper ? n - 1 : 0, sign = p.upper ? -1 : 1;
 #pragma unroll 1
@@ -50,8 +60,16 @@ __global__ void __launch_bounds__(kThreads) threads_kernel(const __grid_constant
       const T* line = matrix + sign * i * p.m.row_step;
       T rest = from[sign * i * p.b.row_step];
 #pragma unroll
-      for (int j = 0; j < i; ++j) rest -= conj_if(p.conj, line[sign * j * p.m.column_step]) * unknowns[j];
-      unknowns[i] = p.unit ? rest : divide(rest, conj_if(p.conj, line[sign * i * p.m.column_step]));
+      for (int j = 0; j < i; ++j) add_product(rest, -conj_if(p.conj, line[sign * j * p.m.column_step]), unknowns[j]);
+      if (!p.unit) {
+        const T diagonal = conj_if(p.conj, line[sign * i * p.m.column_step]);
+        if constexpr (kIsComplex<T>) {
+          rest = rest * diagonal;
+        } else {
+          rest = rest / diagonal;
+        }
+      }
+      unknowns[i] = rest;
       to[sign * i * p.x.row_step] = unknowns[i];
     }
   }
@@ -66,7 +84,11 @@ __global__ void __launch_bounds__(kThreads) threads_kernel(const __grid_constant
     m[p.dm.at(item, i, j)] = inside ? -sum : T{};
   };
   if constexpr (!kSliced) {
-    multiply_squares<4>(y, p.y, x, p.x.transposed(), square, sides.columns, p.squares, p.squares, put);
+    if (p.squares.value == n) {
+      multiply_squares<1>(y, p.y, x, p.x.transposed(), square, sides.columns, p.squares, p.squares, put);
+    } else {
+      multiply_squares<4>(y, p.y, x, p.x.transposed(), square, sides.columns, p.squares, p.squares, put);
+    }
   } else {
     const int terms = (sides.columns + p.slices - 1) / p.slices, area = n * n | 1;
     for (int column = sides.columns + threadIdx.x; column < terms * p.slices; column += kThreads) {
@@ -118,7 +140,7 @@ void run_threads(const Plan& plan, const Buffers& buffers, cudaStream_t stream) 
                 0,
                 Divisor32(pieces),
                 Divisor32(plan.columns),
-                Divisor32(ceil_div(s.order(), 4)),
+                Divisor32(ceil_div(s.order(), plan.tile)),
                 s.upper,
                 s.unit,
                 s.conj,
