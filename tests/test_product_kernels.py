@@ -128,6 +128,21 @@ def test_a_small_backward_is_one_launch(shapes):
         assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((x @ y).shape, dtype, "cuda", layout))
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [((1, 200, 32), (301, 32, 8)), ((1301, 1, 7, 2), (1, 16, 2, 3)), ((901, 4, 12, 28), (4, 28, 12))],
+    ids=str,
+)
+def test_packing_large_operands_with_short_lines(shapes):
+    copied = 0
+    with torchops.routes("vendor"):
+        for layout, dtype in zip(LAYOUTS, itertools.cycle(FLOATING)):
+            x, y = (make(shape, dtype, "cuda", layout) for shape in shapes)
+            copied += torchops.explain("matmul", x, y, quiet=True).copied_bytes
+            assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((x @ y).shape, dtype, "cuda", layout))
+    assert copied > 2**20
+
+
 def test_kernels_that_start_early_wait_for_their_inputs():
     """Each step reads the last one's result, and reuses the memory of the one before."""
     start, weight, grad = make((40, 24), device="cuda"), make((24, 24), device="cuda") / 5, make((40,), device="cuda")

@@ -1,50 +1,77 @@
 // Copies that go an element at a time, and the choice of kernel.
 #include "strided/copy/copy.h"
-#include "strided/device/index.cuh"
+#include "strided/device/runs.cuh"
 
 namespace strided {
 namespace {
 
-constexpr int kPerThread = 4, kSide = 32;
+constexpr int kSide = 32;
 // A copy of so few blocks costs only its start.
 constexpr int kFewBlocks = 128;
 
 template <class T>
-struct Params {
+constexpr int kRun = sizeof(T) < kVectorBytes ? 8 : 4;
+
+template <class T>
+struct Ends {
   const T* source;
   T* destination;
   bool conj;
-  Indexer<2> outer;
-  int64_t elements;
+};
 
-  // Of the transposing kernel: a row is contiguous in the source, and a column in the destination.
-  Indexer<2> rows;
+template <class T>
+struct RunParams : Ends<T> {
+  RunIndexer<2> runs;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kFlatThreads) copy_runs_kernel(const __grid_constant__ RunParams<T> p) {
+  let_next_kernel_start();
+  const auto run = p.runs(global_thread());
+  const T* from = p.source + run.start[FROM];
+  if (gridDim.x <= kFewBlocks) {
+#pragma unroll 1
+    for (int u = 0; u < run.length; ++u) prefetch(from + u * p.runs.step[FROM]);
+  }
+  wait_for_last_kernel();
+  T values[kRun<T>];
+#pragma unroll
+  for (int u = 0; u < kRun<T>; ++u) {
+    if (u < run.length) values[u] = from[u * p.runs.step[FROM]];
+  }
+#pragma unroll
+  for (int u = 0; u < kRun<T>; ++u) {
+    if (u < run.length) p.destination[run.start[TO] + u * p.runs.step[TO]] = conj_if(p.conj, values[u]);
+  }
+}
+
+// Threads lie along the destination. If an axis beyond its first sector stays within a cache line of the source, a
+// thread steps along that, and so the L1 cache does the transposing.
+template <class T>
+Runs<2> runs_of(const Axes<2>& axes) {
+  const int most = std::clamp<int64_t>(count(axes) / (kFewBlocks * kFlatThreads), 1, kRun<T>);
+  size_t along = longest_axis(axes);
+  Spacing spacing = Spacing::interleaved;
+  int64_t inside = 1, nearest = 128 / sizeof(T);
+  for (size_t d = 0; d < axes.size(); inside *= axes[d++].size) {
+    if (inside * sizeof(T) < 32 || axes[d].stride[FROM] >= nearest) continue;
+    along = d;
+    spacing = Spacing::consecutive;
+    nearest = axes[d].stride[FROM];
+  }
+  return {axes, along, most, spacing};
+}
+
+// A row is contiguous in the source, and a column in the destination.
+template <class T>
+struct TransposeParams : Ends<T> {
+  Indexer<2> outer, rows;
   int64_t row_count, columns, column_stride[2];
   Divisor64 down, across;
 };
 
 template <class T>
-__global__ void __launch_bounds__(kFlatThreads) copy_elements_kernel(const __grid_constant__ Params<T> p) {
-  let_next_kernel_start();
-  const int64_t start = int64_t{blockIdx.x} * kPerThread * kFlatThreads + threadIdx.x;
-  Offsets<2> at[kPerThread];
-#pragma unroll
-  for (int u = 0; u < kPerThread; ++u) {
-    at[u] = p.outer(min(start + u * kFlatThreads, p.elements - 1));
-    if (gridDim.x <= kFewBlocks) prefetch(p.source + at[u][FROM]);
-  }
-  wait_for_last_kernel();
-  T values[kPerThread];
-#pragma unroll
-  for (int u = 0; u < kPerThread; ++u) values[u] = p.source[at[u][FROM]];
-#pragma unroll
-  for (int u = 0; u < kPerThread; ++u) {
-    if (start + u * kFlatThreads < p.elements) p.destination[at[u][TO]] = conj_if(p.conj, values[u]);
-  }
-}
-
-template <class T>
-__global__ void __launch_bounds__(kFlatThreads) transpose_kernel(const __grid_constant__ Params<T> p) {
+__global__ void __launch_bounds__(kFlatThreads) transpose_kernel(const __grid_constant__ TransposeParams<T> p) {
   constexpr int kWarps = kFlatThreads / kSide;
   __shared__ T tile[kSide][kSide + 1];
   begin_early_kernel();
@@ -71,38 +98,61 @@ __global__ void __launch_bounds__(kFlatThreads) transpose_kernel(const __grid_co
 
 template <class T>
 void copy_as(const Axes<2>& axes, bool conj, const void* source, void* destination, cudaStream_t stream) {
-  Params<T> p{static_cast<const T*>(source), static_cast<T*>(destination), conj, Indexer<2>(axes), count(axes)};
+  const Ends<T> ends{static_cast<const T*>(source), static_cast<T*>(destination), conj};
   const auto nearest = std::min_element(axes.begin(), axes.end(), [](const Axis<2>& a, const Axis<2>& b) {
     return static_cast<uint64_t>(a.stride[FROM] - 1) < static_cast<uint64_t>(b.stride[FROM] - 1);
   });
   const Axes<2> rows(axes.begin(), nearest);
-  // Where a block's elements come from few lines of the source, the L1 cache does the transposing.
-  if (count(rows) < 24 || nearest->size < 12)
-    return launch_flat<Start::early>(copy_elements_kernel<T>, ceil_div(p.elements, kPerThread), stream, p);
+  // A tile in shared memory pays only if it is mostly full.
+  if (count(rows) < 24 || nearest->size < 24) {
+    const RunIndexer<2> runs(runs_of<T>(axes));
+    return launch_flat<Start::early>(copy_runs_kernel<T>, runs.total, stream, {ends, runs});
+  }
   const Axes<2> outer(nearest + 1, axes.end());
   const int64_t down = ceil_div(count(rows), kSide), across = ceil_div(nearest->size, kSide);
-  p.outer = Indexer<2>(outer);
-  p.rows = Indexer<2>(rows);
-  p.row_count = count(rows);
-  p.columns = nearest->size;
-  std::copy(nearest->stride.begin(), nearest->stride.end(), p.column_stride);
-  p.down = Divisor64(down);
-  p.across = Divisor64(across);
-  launch<Start::early>(transpose_kernel<T>, count(outer) * down * across, kFlatThreads, 0, stream, p);
+  launch<Start::early>(transpose_kernel<T>, count(outer) * down * across, kFlatThreads, 0, stream,
+                       {ends,
+                        Indexer<2>(outer),
+                        Indexer<2>(rows),
+                        count(rows),
+                        nearest->size,
+                        {nearest->stride[FROM], nearest->stride[TO]},
+                        Divisor64(down),
+                        Divisor64(across)});
+}
+
+// Takes contiguous lines in the widest pieces that all of them are aligned to. Returns the bytes in one.
+int64_t widen_elements(Axes<2>& axes, int64_t width, const void* source, const void* destination) {
+  int64_t offsets = axes[0].size;
+  for (const auto& axis : rest(axes)) offsets |= axis.stride[FROM] | axis.stride[TO];
+  const auto addresses = reinterpret_cast<intptr_t>(source) | reinterpret_cast<intptr_t>(destination);
+  const int64_t factor = std::max<int64_t>(1, alignment_of(offsets * width | addresses) / width);
+  axes[0].size /= factor;
+  for (size_t d = 1; d < axes.size(); ++d) {
+    for (auto& stride : axes[d].stride) stride /= factor;
+  }
+  axes = collapse(std::move(axes), TO);
+  return width * factor;
 }
 
 }  // namespace
 
-void copy(const Axes<2>& axes, Dtype dtype, bool conj, const void* source, void* destination, cudaStream_t stream) {
+void copy(Axes<2> axes, Dtype dtype, bool conj, const void* source, void* destination, cudaStream_t stream) {
+  int64_t width = size_of(dtype);
   const Axis<2> line = first(axes);
-  // The kernel for lines is longer, and so slower to start.
-  if (!conj && line.stride[FROM] == 1 && line.stride[TO] == 1 && line.size * size_of(dtype) >= 32 &&
-      count(axes) > kFewBlocks * kPerThread * kFlatThreads)
-    return copy_lines(axes, size_of(dtype), source, destination, stream);
-  dispatch_floating(dtype, [&](auto zero) {
-    using T = std::conditional_t<kIsHalf<decltype(zero)>, uint16_t, decltype(zero)>;
-    copy_as<T>(axes, conj, source, destination, stream);
-  });
+  if (!conj && line.stride[FROM] == 1 && line.stride[TO] == 1) {
+    // The kernel for lines is longer, and so slower to start.
+    if (line.size * width >= 32 && count(axes) > 4 * kFewBlocks * kFlatThreads)
+      return copy_lines(axes, width, source, destination, stream);
+    width = widen_elements(axes, width, source, destination);
+  }
+  const auto run = conj && dtype == Dtype::c64    ? copy_as<Complex<float>>
+                   : conj && dtype == Dtype::c128 ? copy_as<Complex<double>>
+                   : width == 2                   ? copy_as<uint16_t>
+                   : width == 4                   ? copy_as<uint32_t>
+                   : width == 8                   ? copy_as<uint64_t>
+                                                  : copy_as<uint4>;
+  run(axes, conj, source, destination, stream);
 }
 
 }  // namespace strided

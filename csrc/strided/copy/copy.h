@@ -12,7 +12,7 @@ constexpr int FROM = 0;
 constexpr int TO = 1;
 
 // The axes are collapsed in the destination's order, and at most kMaxRank. Only complex types are conjugated.
-void copy(const Axes<2>& axes, Dtype dtype, bool conj, const void* source, void* destination, cudaStream_t stream);
+void copy(Axes<2> axes, Dtype dtype, bool conj, const void* source, void* destination, cudaStream_t stream);
 
 // The same where the innermost axis is a contiguous line on both sides. The lines may start at any element.
 void copy_lines(const Axes<2>& axes, int64_t element_bytes, const void* source, void* destination, cudaStream_t stream);
