@@ -162,6 +162,15 @@ def test_columns_enough_for_a_thread_to_take_several(op, shape, dim):
         check(op, data(shape, dtype, "cuda", kind), dim)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(2, 140001), (3, 560003), (2803, 7, 49), (67, 300, 31)], ids=str)
+@pytest.mark.parametrize("op", SUMS)
+def test_sums_of_many_columns_that_are_not_vectors(op, shape):
+    layouts = ["misaligned", "stepped", "odd_padded", "stepped", "misaligned", "odd_padded"]
+    for dtype, layout in zip(FLOATING, layouts, strict=True):
+        check(op, LAYOUTS[layout](data(shape, dtype, "cuda", "nans")), [-2], grad_layout=layout)
+
+
 CPU_SUMS = [
     ((9001, 5), [1]),
     ((1300, 31), [1]),

@@ -113,7 +113,7 @@ void run(const Pass& pass, const at::Tensor& full, const char* result, Planner p
 #endif
 }
 
-Plan plain_gather(const Reduction& r, const Target& target) { return plan_gather(r, target); }
+Plan plain_gather(const Reduction& r, const Target& target) { return plan_gather(r, target, Gathering::extremum); }
 
 }  // namespace
 
@@ -123,7 +123,7 @@ void run_sum(const Pass& pass, SumKind kind) {
   const at::Tensor& x = pass.x;
   const bool records = pass.record.defined();
   const auto planner = [&](const Reduction& r, const Target& target) {
-    return plan_gather(r, target, records && !x.is_complex());
+    return plan_gather(r, target, records && !x.is_complex() ? Gathering::marking_sum : Gathering::sum);
   };
   const auto on_cpu = [&](const Reduction& r, const Buffers& buffers) {
     at::Tensor out = pass.out;

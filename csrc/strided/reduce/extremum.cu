@@ -90,7 +90,7 @@ struct Extremum {
     Keeper ties;
     W best;
   };
-  static constexpr bool kMarks = false, kPrefetches = kIsHalf<T>;
+  static constexpr bool kInTurn = true, kMarks = false, kPrefetches = kIsHalf<T>;
 
   T* out;
   void* record;

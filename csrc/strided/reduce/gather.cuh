@@ -1,79 +1,10 @@
-// The forward routes, shared by every reduction. A reduction is a functor with:
-//   Element, State       the type of x, and a partial result
-//   start(out)           the State of no elements, for the result at that offset
-//   absorb(state, values, valid, position)   takes in consecutive elements; those past `valid` are padding
-//   preview(state, groups, valid, lanes)     lets a row's lanes confer before they absorb; all of a warp calls it
-//   pad(first)           the padding that goes with a real element
-//   merge(a, b)          two partial results as one
-//   finish(state, out)   writes the result
-//   kMarks               whether it can write the NaN record, through mark(values, dense_offset)
-//   kPrefetches          whether it computes for so long that a row's next round should be on its way meanwhile
+// The forward routes, shared by every reduction.
 #pragma once
 
-#include "strided/device/index.cuh"
 #include "strided/device/span.cuh"
-#include "strided/reduce/kernels.h"
+#include "strided/reduce/states.cuh"
 
 namespace strided::reduce {
-
-template <class T>
-using Group = T[kGroup];
-
-template <class T>
-STRIDED_INLINE uint8_t nan_bits(const Group<T>& values) {
-  unsigned bits = 0;
-#pragma unroll
-  for (int i = 0; i < kGroup; ++i) bits |= is_nan(widen(values[i])) ? 1U << i : 0;
-  return bits;
-}
-
-template <class Op>
-struct GatherParams {
-  Op op;
-  const typename Op::Element* x;
-  typename Op::State* partials;
-  Indexer<3> kept;     // X, DENSE, OUT; for columns, in units of a thread's width
-  Indexer<2> reduced;  // X, DENSE; for rows, without the line itself
-  int64_t outputs, length, line;
-  Plan plan;
-  Divisor64 by_splits, per_line;  // a line of the innermost reduced axis: its groups for rows, else its elements
-  int lane_bits;
-  int64_t out_step;   // between a thread's adjacent columns
-  int pitch;          // short_rows
-  bool whole_groups;  // rows: a result is one line of aligned groups
-
-  STRIDED_INLINE void deliver(const typename Op::State& state, int64_t split, int64_t output, int64_t offset) const {
-    if (plan.splits == 1 || plan.local) return op.finish(state, offset);
-    partials[split * outputs + output] = state;
-  }
-};
-
-template <class Op, class T>
-STRIDED_INLINE void load_padded(const Op& op, Group<T>& values, const T* from, int valid, int step = 1) {
-  values[0] = from[0];
-#pragma unroll
-  for (int i = 1; i < kGroup; ++i) values[i] = i < valid ? from[i * step] : op.pad(values[0]);
-}
-
-// Merges the states of threads `across` apart. Those of the block's first `across` threads end up complete.
-template <class Op, int V>
-STRIDED_INLINE void merge_down(const Op& op, typename Op::State (&states)[V], int across) {
-  __shared__ typename Op::State handed[V][kThreads / 2];
-  // This runs once, so its time is that of fetching its code.
-#pragma unroll 1
-  for (int half = kThreads / 2; half >= across; half /= 2) {
-    __syncthreads();
-    if (threadIdx.x >= half && threadIdx.x < 2 * half) {
-#pragma unroll
-      for (int v = 0; v < V; ++v) handed[v][threadIdx.x - half] = states[v];
-    }
-    __syncthreads();
-    if (threadIdx.x < half) {
-#pragma unroll
-      for (int v = 0; v < V; ++v) states[v] = op.merge(states[v], handed[v][threadIdx.x]);
-    }
-  }
-}
 
 template <class Op>
 __global__ void __launch_bounds__(kThreads, 3) gather_rows_kernel(const __grid_constant__ GatherParams<Op> p) {
@@ -235,26 +166,10 @@ __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __gri
       take(position, min(int64_t{kGroup}, p.length - position), [&](int i) { return p.reduced(position + i); });
     }
   }
-  merge_down(p.op, states, across);
+  merge_down(p.op, states, across, threadIdx.x);
   if (!live || threadIdx.x >= across) return;
 #pragma unroll
   for (int v = 0; v < V; ++v) p.deliver(states[v], split, team * V + v, base[OUT] + v * p.out_step);
-}
-
-template <class Op>
-__global__ void __launch_bounds__(kThreads) merge_partials_kernel(const __grid_constant__ GatherParams<Op> p) {
-  const int across = kThreads >> p.lane_bits;
-  const int64_t output = int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
-  const bool live = output < p.outputs;
-  const int64_t out = p.kept(live ? output : 0)[OUT];
-  begin_early_kernel();
-  typename Op::State state[] = {p.op.start(out)};
-#pragma unroll 8
-  for (int64_t split = threadIdx.x / across; split < (live ? p.plan.splits : 0); split += kThreads / across) {
-    state[0] = p.op.merge(state[0], p.partials[split * p.outputs + output]);
-  }
-  merge_down(p.op, state, across);
-  if (live && threadIdx.x < across) p.op.finish(state[0], out);
 }
 
 template <class Op>
@@ -289,7 +204,6 @@ __global__ void gather_reference_kernel(const __grid_constant__ ReferenceParams<
 template <class Op>
 void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& buffers, cudaStream_t stream) {
   using T = typename Op::Element;
-  static_assert(sizeof(typename Op::State) <= kStateBytes);
   const T* x = static_cast<const T*>(buffers.x);
   if constexpr (!Op::kMarks) {
     if (plan.route == Route::reference) {
@@ -300,29 +214,13 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
     }
   }
 
-  const Axes<3> kept = project(r.kept, X, DENSE, OUT);
-  const Axes<5> reduced = plan.route == Route::rows ? rest(r.reduced) : r.reduced;
-  GatherParams<Op> p{op,
-                     x,
-                     static_cast<typename Op::State*>(buffers.scratch),
-                     Indexer<3>(in_vectors(kept, plan.width)),
-                     Indexer<2>(project(reduced, X, DENSE)),
-                     r.outputs(),
-                     r.length(),
-                     first(r.reduced).size,
-                     plan,
-                     Divisor64(plan.splits),
-                     Divisor64(plan.route == Route::rows ? plan.groups / count(reduced) : first(r.reduced).size),
-                     log2_of(plan.lanes),
-                     first(kept).stride[OUT],
-                     static_cast<int>(r.pitch()),
-                     r.reduced.size() == 1 && r.x_has_vectors(kGroup)};
+  const GatherParams<Op> p = gather_params(r, plan, op, buffers);
   if (plan.route == Route::rows) {
     launch_flat<Start::early>(gather_rows_kernel<Op>, p.outputs * plan.splits * plan.lanes, stream, p);
   } else if (plan.route == Route::short_rows) {
     launch<Start::early>(gather_short_rows_kernel<Op>, ceil_div(p.outputs, plan.rows), plan.lanes,
                          plan.rows * p.length * sizeof(T) + kVectorBytes, stream, p);
-  } else {
+  } else if constexpr (Op::kInTurn) {
     constexpr int kWidth = Op::kMarks ? kGroup : kPerVector<T>;
     auto kernel = gather_columns_kernel<Op, kWidth>;
     if constexpr (!Op::kMarks) {
@@ -332,11 +230,7 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
     launch<Start::early>(kernel, ceil_div(p.outputs / plan.width, kThreads / plan.lanes) * plan.splits, kThreads, 0,
                          stream, p);
   }
-  if (plan.splits == 1 || plan.local) return;
-  const int64_t lanes = std::min<int64_t>(kThreads, next_power_of_two(ceil_div(plan.splits, 4)));
-  p.kept = Indexer<3>(kept);
-  p.lane_bits = log2_of(lanes);
-  launch<Start::early>(merge_partials_kernel<Op>, ceil_div(p.outputs, kThreads / lanes), kThreads, 0, stream, p);
+  merge_partials(r, p, stream);
 }
 
 }  // namespace strided::reduce

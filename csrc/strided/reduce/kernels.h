@@ -10,6 +10,10 @@ namespace strided::reduce {
 // x to out, and to the NaN record if the plan marks.
 void sum(const Reduction& r, const Plan& plan, const SumOptions& options, const Buffers& buffers, cudaStream_t stream);
 
+// The same for columns that are not taken in turn.
+void sum_columns(const Reduction& r, const Plan& plan, const SumOptions& options, const Buffers& buffers,
+                 cudaStream_t stream);
+
 // x to the NaN record.
 void mark_nans(const Reduction& r, const Buffers& buffers, cudaStream_t stream);
 

@@ -62,6 +62,47 @@ void split(Plan& plan, int64_t teams, int64_t least_groups_per_lane, int64_t thr
   plan.splits = ceil_div(plan.groups, plan.stretch);
 }
 
+// A thread with so short a column, and no vector of them, would spend its time finding it.
+bool goes_across(const Reduction& r, const Plan& plan, const Target& target) {
+  const bool long_lines = r.length() <= 3 || (!r.inner_is_reduced() && first(r.kept).size >= kGroup);
+  return plan.width == 1 && r.reduced.size() == 1 && r.length() <= 12 && long_lines &&
+         r.outputs() >= int64_t{1024} * target.processors;
+}
+
+void plan_columns(Plan& plan, const Reduction& r, const Target& target, Gathering kind) {
+  const int64_t width = size_of(r.dtype);
+  plan.route = Route::columns;
+  // To mark, a thread takes a group of columns, and writes their results far from its neighbour's.
+  plan.marks = plan.marks && !r.inner_is_reduced() && !has_few_columns(r) && r.length() >= width;
+  const auto fits = [&](int columns) { return !r.inner_is_reduced() && r.x_has_vectors(columns); };
+  plan.width = plan.marks ? kGroup : column_width(r, fits);
+  if (kind != Gathering::extremum && !plan.marks)
+    plan.order = goes_across(r, plan, target) ? Order::across_runs : Order::down_runs;
+  if (plan.order == Order::across_runs) {
+    plan.rows = std::min<int64_t>(kGroup, r.outputs() / (int64_t{512} * target.processors));
+    return;
+  }
+  const bool in_turn = plan.order == Order::in_turn;
+  plan.groups = in_turn ? ceil_div(r.length(), kGroup) : count(runs_down(r).starts);
+  const int64_t teams = r.outputs() / plan.width;
+  // A warp reads whole lines if it can lie along the innermost kept axis. If that is too short, or many reduced
+  // elements lie within it, it goes down.
+  const int64_t within = in_turn ? first(r.axes).size : r.kept.empty() ? r.length() : r.kept[0].stride[DENSE];
+  const bool goes_down = r.inner_is_reduced() && within >= int64_t{2} * kGroup;
+  const int64_t across = goes_down ? 1 : std::min<int64_t>(32, next_power_of_two(first(r.kept).size / plan.width));
+  int64_t threads = wanted_threads(target, kGroup * std::min<int64_t>(plan.width * width, kVectorBytes));
+  // Fewer of these threads fit at once than are wanted, and with shorter blocks a part-filled last wave costs less.
+  if (!in_turn && plan.width == 1 && count(r.axes) >= 1 << 24) threads *= 2;
+  const int64_t wanted = std::max(32 / across, next_power_of_two(ceil_div(threads * 3 / 4, teams)));
+  // Merging takes as long as reading a group, so lanes get one each only if the GPU would otherwise have idle room.
+  const int64_t for_pairs = next_power_of_two(ceil_div(plan.groups, 2));
+  const int64_t most = teams * for_pairs >= threads ? for_pairs : next_power_of_two(plan.groups);
+  plan.lanes = static_cast<int>(std::min({wanted, kThreads / across, most}));
+  plan.beside = goes_down ? 1 : kThreads / plan.lanes;
+  // A second kernel takes longer than a second round of reads.
+  split(plan, teams, plan.groups <= int64_t{2} * plan.lanes ? 2 : 1, threads);
+}
+
 }  // namespace
 
 Reduction::Reduction(Dtype type, Axes<5> all, int x_alignment)
@@ -83,7 +124,8 @@ bool Reduction::x_has_vectors(int64_t width) const {
          alignment >= std::min<int64_t>(kVectorBytes, width * size_of(dtype));
 }
 
-Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
+Plan plan_gather(const Reduction& r, const Target& target, Gathering kind) {
+  const bool marking = kind == Gathering::marking_sum;
   if (const auto general = plan_general(r, target)) return *general;
   const int64_t width = size_of(r.dtype);
   if (auto staged = plan_short_rows(r, target)) {
@@ -113,25 +155,7 @@ Plan plan_gather(const Reduction& r, const Target& target, bool marking) {
     return plan;
   }
 
-  plan.route = Route::columns;
-  // To mark, a thread takes a group of columns, and writes their results far from its neighbour's.
-  plan.marks = plan.marks && !r.inner_is_reduced() && !has_few_columns(r) && r.length() >= width;
-  const auto fits = [&](int columns) { return !r.inner_is_reduced() && r.x_has_vectors(columns); };
-  plan.width = plan.marks ? kGroup : column_width(r, fits);
-  plan.groups = ceil_div(r.length(), kGroup);
-  const int64_t teams = r.outputs() / plan.width;
-  // A warp reads whole lines if it can lie along the innermost kept axis. If that is too short, or a long reduced axis
-  // lies within it, it goes down.
-  const bool goes_down = r.inner_is_reduced() && inner.size >= int64_t{2} * kGroup;
-  const int64_t across = goes_down ? 1 : std::min<int64_t>(32, next_power_of_two(first(r.kept).size / plan.width));
-  const int64_t threads = wanted_threads(target, kGroup * std::min<int64_t>(plan.width * width, kVectorBytes));
-  const int64_t wanted = std::max(32 / across, next_power_of_two(ceil_div(threads * 3 / 4, teams)));
-  // Merging takes as long as reading a group, so lanes get one each only if the GPU would otherwise have idle room.
-  const int64_t for_pairs = next_power_of_two(ceil_div(plan.groups, 2));
-  const int64_t most = teams * for_pairs >= threads ? for_pairs : next_power_of_two(plan.groups);
-  plan.lanes = static_cast<int>(std::min({wanted, kThreads / across, most}));
-  // A second kernel takes longer than a second round of reads.
-  split(plan, teams, plan.groups <= int64_t{2} * plan.lanes ? 2 : 1, threads);
+  plan_columns(plan, r, target, kind);
   return plan;
 }
 

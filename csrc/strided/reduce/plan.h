@@ -1,7 +1,7 @@
 // A reduction, and the plans for its two directions: gathering x into a result, and spreading a gradient over x.
 #pragma once
 
-#include "strided/layout.h"
+#include "strided/runs.h"
 #include "strided/target.h"
 
 namespace strided::reduce {
@@ -40,6 +40,13 @@ enum class Route : uint8_t {
   loops,       // the CPU's
 };
 
+// How the columns route visits x. Only a sum that writes no record is free to go out of turn.
+enum class Order : uint8_t {
+  in_turn,      // a group is consecutive elements of one result
+  down_runs,    // a group is a run along the longest reduced axis
+  across_runs,  // short columns, too odd for vectors: a thread takes a run of whole results
+};
+
 // Elements that a thread takes in at once. A byte of a NaN record covers one such group.
 constexpr int kGroup = 8;
 constexpr int kThreads = 256, kWarps = kThreads / 32;
@@ -48,9 +55,11 @@ constexpr int kStateBytes = 24;         // the most that a partial result takes
 
 struct Plan {
   Route route = Route::reference;
+  Order order = Order::in_turn;
   int width = 1;        // columns: adjacent results per thread
   int lanes = 1;        // threads that share one result, or its stretch; in short_rows, threads in a block
-  int64_t rows = 0;     // short_rows: per block
+  int beside = 1;       // down_runs: neighbouring threads that take different results
+  int64_t rows = 0;     // results in a block of short_rows, or in a thread of across_runs
   int64_t groups = 0;   // of one result, in all
   int64_t stretch = 0;  // groups that one set of lanes takes
   int64_t splits = 1;   // stretches; unless they are local, each of several leaves a partial result
@@ -58,9 +67,20 @@ struct Plan {
   bool marks = false;   // the pass also writes the NaN record
 };
 
-// `marking` asks for the NaN record to be written in the same pass, where the layout allows.
-Plan plan_gather(const Reduction& r, const Target& target, bool marking = false);
+enum class Gathering : uint8_t {
+  extremum,
+  sum,
+  marking_sum,  // the NaN record is written in the same pass, where the layout allows
+};
+
+Plan plan_gather(const Reduction& r, const Target& target, Gathering kind);
 Plan plan_spread(const Reduction& r, const Target& target);
+
+// The groups of down_runs, in x. Where a reduced axis is innermost, neighbouring lanes read neighbouring elements.
+inline Runs<1> runs_down(const Reduction& r) {
+  const Axes<1> axes = project(r.reduced, X);
+  return {axes, longest_axis(axes), kGroup, r.inner_is_reduced() ? Spacing::interleaved : Spacing::consecutive};
+}
 
 inline int64_t scratch_bytes(const Reduction& r, const Plan& plan) {
   return plan.splits > 1 && !plan.local ? plan.splits * r.outputs() * kStateBytes : 0;
