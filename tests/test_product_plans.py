@@ -45,6 +45,11 @@ def test_a_broadcast_axis_folds_into_m_and_into_its_gradients_k():
     assert sum(step.scratch_bytes for step in explanation.steps) == 0
 
 
+def test_a_narrow_result_does_not_leave_its_long_sum_to_one_block():
+    step = plan(meta(3996, 12, dtype=torch.complex128), meta(12, 12, dtype=torch.complex128))["dy"]
+    assert step.route != "blas" or "partial sums" in step.detail
+
+
 def test_an_expanded_operand_folds_too():
     x, y = meta(64, 128, 256).requires_grad_(), meta(256, 256).expand(64, 256, 256)
     assert plan(x, y)["out"].detail == "batch=1 m=8192 n=256 k=256"

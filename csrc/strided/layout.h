@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace strided {
@@ -93,6 +94,18 @@ bool continues(const Axis<N>& inner, const Axis<N>& outer) {
     if (outer.stride[i] != inner.stride[i] * inner.size) return false;
   }
   return true;
+}
+
+// Whether an operand's matrices, stored by rows or by columns, are gapless and one after another.
+template <int N>
+bool is_span(const Axes<N>& items, const Axis<N>& rows, const Axis<N>& columns, int operand) {
+  int64_t elements = 1;
+  const auto follows = [&](const Axis<N>& axis) {
+    return axis.size == 1 || axis.stride[operand] == std::exchange(elements, elements * axis.size);
+  };
+  const bool by_rows = columns.stride[operand] <= rows.stride[operand];
+  return follows(by_rows ? columns : rows) && follows(by_rows ? rows : columns) &&
+         std::all_of(items.begin(), items.end(), follows);
 }
 
 // Orders axes as one operand stores them. Axes that it does not move along go last.

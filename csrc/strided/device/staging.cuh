@@ -41,8 +41,7 @@ struct Staged : Steps {
     inner = Divisor32(in.size);
     outer = Divisor32(out.size);
     padding = in.size % 2 == 0 ? 1 : 0;
-    dense = (in.size == 1 || inner_stride == 1) && (out.size == 1 || outer_stride == in.size) &&
-            (items.empty() || (items.size() == 1 && items[0].stride[0] == in.size * out.size));
+    dense = is_span(items, rows, columns, 0);
     const int pitch = static_cast<int>(in.size) + padding;
     row_step = row_major ? pitch : 1;
     column_step = row_major ? 1 : pitch;

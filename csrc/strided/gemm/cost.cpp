@@ -32,6 +32,19 @@ BlasKind kind_of(const Product& core, int alignment, const Target& target) {
   return core.dtype == Dtype::c64 ? BlasKind{32, 2.2, 0.17, 1, 1.2} : BlasKind{16, 1.8, 0.036, 1.1, 0.9};
 }
 
+// cuBLAS splits a long sum to fill the chip, but only that of a single matrix, poorly for a single result, and not for
+// a conjugate times a vector.
+int64_t pieces_of_sum(const Product& core) {
+  const int64_t shorter = std::min(count(core.m), count(core.n));
+  const int64_t longer = std::max(count(core.m), count(core.n));
+  const int64_t k = count(core.k);
+  if (count(core.batch) > 1 || longer == 1 || (shorter == 1 && (core.conj[A] || core.conj[B]))) return 1;
+  if (is_half(core.dtype)) return ceil_div(k, 512);
+  // In the other types, a small and narrow result often gets a kernel that splits little or not at all.
+  if (shorter > 1 && shorter <= 16 && longer <= 128) return k < 8192 ? 1 : 32;
+  return ceil_div(k, 256);
+}
+
 }  // namespace
 
 int line_alignment(const Product& product, int operand, const Matrix& matrix) {
@@ -78,7 +91,9 @@ double packing_cost(const Packing& packing, Dtype dtype, const Target& target) {
   const Axis<2> inner = first(packing.axes);
   const bool lines = inner.stride[0] <= 1 && inner.stride[1] == 1 && inner.size * size_of(dtype) >= 32;
   const auto bytes = static_cast<double>((count(packing.axes) + packing.elements) * size_of(dtype));
-  return stream_cost(bytes * (lines ? 1 + 32 / static_cast<double>(inner.size * size_of(dtype)) : 2.7), target);
+  const double slowdown = lines ? 1 + 32 / static_cast<double>(inner.size * size_of(dtype)) : is_half(dtype) ? 2 : 1.4;
+  // Each margin is zeroed by a small kernel of its own.
+  return stream_cost(bytes * slowdown, target) + 0.8 * static_cast<double>(packing.margins.size());
 }
 
 double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, bool partial, const Target& target) {
@@ -107,14 +122,13 @@ double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, boo
   const BlasKind kind = kind_of(core, alignment, target);
   const double tiles = batch * static_cast<double>(ceil_div(m, kind.side) * ceil_div(n, kind.side));
   const double compute = tiles * (kind.per_tile + static_cast<double>(k) * kind.per_term) / 1000;
-  // cuBLAS splits a long sum to fill the chip, but only that of a single matrix, poorly for a single result, and not
-  // for a conjugate times a vector.
-  const bool splits = batch == 1 && m * n > 1 && !(std::min(m, n) == 1 && (core.conj[A] || core.conj[B]));
-  const double blocks = splits ? tiles * static_cast<double>(ceil_div(k, is_half(core.dtype) ? 512 : 256)) : tiles;
+  const double blocks = tiles * static_cast<double>(pieces_of_sum(core));
   const double busy = std::min(1.0, blocks / (kind.tiles_to_fill * target.processors));
   const double moving = memory * kind.memory_factor;
-  return kLaunch + (core.batch.size() > 1 ? 2 : 0) +
-         (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
+  const bool arrays = core.batch.size() > 1;
+  // Small half matrices get slower kernels through pointer arrays than in a strided batch.
+  const double slowdown = arrays && is_half(core.dtype) && std::max({m, n, k}) <= 64 ? 1.35 : 1;
+  return kLaunch + (arrays ? 2 : 0) + slowdown * (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
 }
 
 }  // namespace strided::gemm

@@ -29,13 +29,6 @@ constexpr int64_t tiny_elements(Dtype dtype) { return int64_t{26} * 1024 / size_
 // A staged matrix's elements. Either axis may be the padded one, depending on the operand's order.
 constexpr int64_t padded_area(int64_t a, int64_t b) { return std::max((a | 1) * b, a * (b | 1)); }
 
-// Whether a tiny kernel's block finds an operand's matrices gapless and one after another, and so stages one span.
-template <int N>
-bool is_span(const Axes<N>& items, const Axis<N>& rows, const Axis<N>& columns, int operand) {
-  const Axes<1> own = project(join(collapse(Axes<N>{rows, columns}, operand), items), operand);
-  return own.empty() || (own.size() == 1 && own[0].stride[0] == 1);
-}
-
 double stream_cost(double bytes, const Target& target);
 
 // The bytes of the 32-byte sectors that a kernel of ours touches. Its threads may lie `along_batch` too.

@@ -139,13 +139,16 @@ class Search {
   void try_partials(const Plan& whole) {
     const Product& p = whole.core;
     const bool outer = !whole.steps.empty();
-    if (!outer && (p.batch.empty() || count(p.k) < 2048)) return;
+    // cuBLAS can be trusted to split a single product that is in a half type or has a vector.
+    const bool trusted = p.batch.empty() && (is_half(p.dtype) || std::min(count(p.m), count(p.n)) == 1);
+    const int64_t least_piece = is_half(p.dtype) ? 256 : 96;
+    if (!outer && (trusted || count(p.k) < (is_half(p.dtype) ? 8 : 10) * least_piece)) return;
     const auto by_size = [](const Axis<3>& a, const Axis<3>& b) { return a.size < b.size; };
     const auto longest = std::max_element(whole.steps.begin(), whole.steps.end(), by_size) - whole.steps.begin();
     const int64_t length = outer ? whole.steps[longest].size : count(p.k);
     const int64_t most = std::max<int64_t>(1, kPartialBytes / (p.outputs() * size_of(accumulator(p.dtype))));
     int64_t tried = INT64_MAX;
-    for (int64_t parts = std::min(most, outer ? length : length / 256); parts >= 1; --parts) {
+    for (int64_t parts = std::min(most, outer ? length : length / least_piece); parts >= 1; --parts) {
       if (length % parts != 0 || parts > tried / 2) continue;
       tried = parts;
       Plan plan = whole;
