@@ -67,7 +67,7 @@ def in_turns(steps: Sequence[Step], milliseconds: float) -> list[float]:
         return [statistics.median(elapsed[i :: len(graphs)]) for i in range(len(graphs))]
 
     flush_milliseconds = 0.1
-    return [1e3 * time for time in replay(max(3, int(milliseconds / (max(replay(3)) + flush_milliseconds))))]
+    return [1e3 * time for time in replay(max(7, int(milliseconds / (max(replay(3)) + flush_milliseconds))))]
 
 
 def microseconds(step: Step, milliseconds: float = 60) -> float:
