@@ -22,6 +22,7 @@ PRODUCTS = [
     ((2, 2501, 3), (2, 3, 4)),
     ((9, 1, 264), (9, 264, 1)),
     ((1, 197), (197, 35)),
+    ((1301, 1, 7, 2), (1, 16, 2, 3)),
     ((2, 3, 49, 36), (2, 3, 36, 70)),
     ((9, 3, 40, 130), (3, 130, 136)),
     ((3, 1, 32, 136), (1, 3, 136, 180)),
@@ -44,11 +45,19 @@ REDUCTIONS = [
     ((3, 5, 13, 24), (0, 2)),
 ]
 # Large enough for a thread to take several columns.
-WIDE_REDUCTIONS = [((5, 11999, 36), 1), ((263001, 8), 0), ((41, 6, 43, 200), (0, 2)), ((11001, 3, 16), 1)]
+WIDE_REDUCTIONS = [
+    ((5, 11999, 36), 1),
+    ((263001, 8), 0),
+    ((41, 6, 43, 200), (0, 2)),
+    ((11001, 3, 16), 1),
+    ((3, 210001), 0),
+]
 SOLVES = [
     ((701, 3, 3), (701, 3, 1)),
     ((19, 16, 16), (19, 16, 16)),
+    ((2200, 9, 9), (2200, 9, 5)),
     ((2, 27, 27), (2, 27, 700)),
+    ((10, 27, 27), (10, 27, 700)),
     ((13, 7, 7), (13, 7, 701)),
     ((2, 7, 7), (2, 7, 1301)),
     ((9, 13, 13), (9, 13, 3)),
@@ -59,6 +68,7 @@ SOLVES = [
     ((2, 27, 27), (201, 2, 27, 1)),
     ((300, 300), (300, 1100)),
 ]
+SOLVE_DTYPES = {"stepped": w.F64, "misaligned": torch.complex64}
 launched: set[tuple[str, str]] = set()
 
 
@@ -92,7 +102,7 @@ for routes, layouts in (
                     for op, dtype in (("amax", w.BF16), ("nansum", w.F32), ("sum", w.BF16)):
                         run(w.reduction("", op, shape, dim, dtype), layout)
                 for a, b in SOLVES[: -1 if routes == "reference" else None]:
-                    run(w.solve("", a, b, w.F64 if layout == "stepped" else w.F32), layout)
+                    run(w.solve("", a, b, SOLVE_DTYPES.get(layout, w.F32)), layout)
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
 for dtype in (w.BF16, w.F32, w.F64):
     torchops.distributed.reduce(torch.randn(1003, dtype=dtype, device="cuda"), 0, "max")
