@@ -171,6 +171,13 @@ def test_sums_of_many_columns_that_are_not_vectors(op, shape):
         check(op, LAYOUTS[layout](data(shape, dtype, "cuda", "nans")), [-2], grad_layout=layout)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows", [4801, 37501])
+@pytest.mark.parametrize("op", ["sum", "amax"])
+def test_long_columns_in_short_padded_lines(op, rows):
+    check(op, make((rows, 64, 7), torch.bfloat16, "cuda", "padded"), [0])
+
+
 CPU_SUMS = [
     ((9001, 5), [1]),
     ((1300, 31), [1]),

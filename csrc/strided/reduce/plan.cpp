@@ -69,6 +69,15 @@ bool goes_across(const Reduction& r, const Plan& plan, const Target& target) {
          r.outputs() >= int64_t{1024} * target.processors;
 }
 
+// The least threads that lie side by side, each taking `width` columns. A small problem needs them as lanes instead.
+// A large one has to read long stretches, or the blocks that share a cache line each fetch it from memory.
+int64_t threads_across(const Reduction& r, int width) {
+  const int64_t elements = count(r.axes);
+  const bool joins_axes = elements >= 1 << 21 && !r.inner_is_reduced() && !r.reduced.empty();
+  const int64_t most = elements >= 1 << 24 && width * size_of(r.dtype) <= 4 ? 128 : 32;
+  return std::min(most, next_power_of_two((joins_axes ? r.pitch() : first(r.kept).size) / width));
+}
+
 void plan_columns(Plan& plan, const Reduction& r, const Target& target, Gathering kind) {
   const int64_t width = size_of(r.dtype);
   plan.route = Route::columns;
@@ -89,7 +98,7 @@ void plan_columns(Plan& plan, const Reduction& r, const Target& target, Gatherin
   // elements lie within it, it goes down.
   const int64_t within = in_turn ? first(r.axes).size : r.kept.empty() ? r.length() : r.kept[0].stride[DENSE];
   const bool goes_down = r.inner_is_reduced() && within >= int64_t{2} * kGroup;
-  const int64_t across = goes_down ? 1 : std::min<int64_t>(32, next_power_of_two(first(r.kept).size / plan.width));
+  const int64_t across = goes_down ? 1 : threads_across(r, plan.width);
   int64_t threads = wanted_threads(target, kGroup * std::min<int64_t>(plan.width * width, kVectorBytes));
   // Fewer of these threads fit at once than are wanted, and with shorter blocks a part-filled last wave costs less.
   if (!in_turn && plan.width == 1 && count(r.axes) >= 1 << 24) threads *= 2;
