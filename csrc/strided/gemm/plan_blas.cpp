@@ -2,6 +2,7 @@
 // which operands to pack, which axes form the matrices, and what becomes of the other axes.
 #include "strided/gemm/cost.h"
 #include "strided/gemm/search.h"
+#include "strided/runs.h"
 
 namespace strided::gemm {
 namespace {
@@ -143,8 +144,7 @@ class Search {
     const bool trusted = p.batch.empty() && (is_half(p.dtype) || std::min(count(p.m), count(p.n)) == 1);
     const int64_t least_piece = is_half(p.dtype) ? 256 : 96;
     if (!outer && (trusted || count(p.k) < (is_half(p.dtype) ? 8 : 10) * least_piece)) return;
-    const auto by_size = [](const Axis<3>& a, const Axis<3>& b) { return a.size < b.size; };
-    const auto longest = std::max_element(whole.steps.begin(), whole.steps.end(), by_size) - whole.steps.begin();
+    const size_t longest = longest_axis(whole.steps);
     const int64_t length = outer ? whole.steps[longest].size : count(p.k);
     const int64_t most = std::max<int64_t>(1, kPartialBytes / (p.outputs() * size_of(accumulator(p.dtype))));
     int64_t tried = INT64_MAX;
