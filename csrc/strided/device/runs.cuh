@@ -14,10 +14,9 @@ struct RunIndexer {
   };
 
   Indexer<N + 1> starts;
-  int64_t step[N] = {}, total = 0, longer_runs = 0;
-  int longer = 0, shorter = 0;
+  int64_t step[N], total, longer_runs;
+  int longer, shorter;
 
-  RunIndexer() = default;
   explicit RunIndexer(const Runs<N>& runs)
       : starts(runs.starts),
         total(count(runs.starts)),

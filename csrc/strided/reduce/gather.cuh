@@ -2,7 +2,7 @@
 #pragma once
 
 #include "strided/device/span.cuh"
-#include "strided/reduce/states.cuh"
+#include "strided/reduce/columns.cuh"
 
 namespace strided::reduce {
 
@@ -122,13 +122,8 @@ __global__ void __launch_bounds__(kThreads) gather_short_rows_kernel(const __gri
 template <class Op, int V>
 __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __grid_constant__ GatherParams<Op> p) {
   using T = typename Op::Element;
-  const int across = kThreads >> p.lane_bits;
-  int64_t block = blockIdx.x;
-  const int64_t split = p.by_splits.split(block);
-  const int64_t team = block * across + (threadIdx.x & (across - 1));
-  const bool live = team * V < p.outputs;
-  const Offsets<3> base = p.kept(live ? team : 0);
-  const int64_t end = live ? min((split + 1) * p.plan.stretch, p.plan.groups) : 0;
+  const ColumnShare<V> share(p, false);
+  const Offsets<3>& base = share.base;
 
   begin_early_kernel();
   typename Op::State states[V];
@@ -154,7 +149,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __gri
       p.op.absorb(states[v], column, valid, position);
     }
   };
-  for (int64_t group = split * p.plan.stretch + threadIdx.x / across; group < end; group += p.plan.lanes) {
+  for (int64_t group = share.begin; group < share.end; group += p.plan.lanes) {
     const int64_t position = group * kGroup;
     int64_t lines = position;
     if (p.per_line.split(lines) + kGroup <= p.line) {
@@ -166,10 +161,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather_columns_kernel(const __gri
       take(position, min(int64_t{kGroup}, p.length - position), [&](int i) { return p.reduced(position + i); });
     }
   }
-  merge_down(p.op, states, across, threadIdx.x);
-  if (!live || threadIdx.x >= across) return;
-#pragma unroll
-  for (int v = 0; v < V; ++v) p.deliver(states[v], split, team * V + v, base[OUT] + v * p.out_step);
+  share.deliver(p, states);
 }
 
 template <class Op>
@@ -221,14 +213,9 @@ void gather(const Reduction& r, const Plan& plan, const Op& op, const Buffers& b
     launch<Start::early>(gather_short_rows_kernel<Op>, ceil_div(p.outputs, plan.rows), plan.lanes,
                          plan.rows * p.length * sizeof(T) + kVectorBytes, stream, p);
   } else if constexpr (Op::kInTurn) {
-    constexpr int kWidth = Op::kMarks ? kGroup : kPerVector<T>;
-    auto kernel = gather_columns_kernel<Op, kWidth>;
-    if constexpr (!Op::kMarks) {
-      if (plan.width < kWidth)
-        kernel = plan.width == 1 ? gather_columns_kernel<Op, 1> : gather_columns_kernel<Op, (kWidth + 1) / 2>;
-    }
-    launch<Start::early>(kernel, ceil_div(p.outputs / plan.width, kThreads / plan.lanes) * plan.splits, kThreads, 0,
-                         stream, p);
+    const auto kernel = for_width<T>(
+        plan, [](auto width) { return gather_columns_kernel < Op, Op::kMarks ? kGroup : decltype(width)::value > ; });
+    launch<Start::early>(kernel, column_blocks(r, plan), kThreads, 0, stream, p);
   }
   merge_partials(r, p, stream);
 }

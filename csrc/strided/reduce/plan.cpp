@@ -107,7 +107,7 @@ void plan_columns(Plan& plan, const Reduction& r, const Target& target, Gatherin
   const int64_t for_pairs = next_power_of_two(ceil_div(plan.groups, 2));
   const int64_t most = teams * for_pairs >= threads ? for_pairs : next_power_of_two(plan.groups);
   plan.lanes = static_cast<int>(std::min({wanted, kThreads / across, most}));
-  plan.beside = goes_down ? 1 : kThreads / plan.lanes;
+  plan.lanes_adjoin = goes_down;
   // A second kernel takes longer than a second round of reads.
   split(plan, teams, plan.groups <= int64_t{2} * plan.lanes ? 2 : 1, threads);
 }

@@ -58,13 +58,15 @@ struct Plan {
   Order order = Order::in_turn;
   int width = 1;        // columns: adjacent results per thread
   int lanes = 1;        // threads that share one result, or its stretch; in short_rows, threads in a block
-  int beside = 1;       // down_runs: neighbouring threads that take different results
   int64_t rows = 0;     // results in a block of short_rows, or in a thread of across_runs
   int64_t groups = 0;   // of one result, in all
   int64_t stretch = 0;  // groups that one set of lanes takes
   int64_t splits = 1;   // stretches; unless they are local, each of several leaves a partial result
   bool local = false;   // rows: the stretches of a result are warps of one block, which merges them itself
   bool marks = false;   // the pass also writes the NaN record
+
+  // down_runs: neighbouring threads are lanes of one result, where otherwise they take neighbouring results.
+  bool lanes_adjoin = false;
 };
 
 enum class Gathering : uint8_t {

@@ -1,5 +1,6 @@
 // The backward routes. Each writes all of dx once, in vectors, and reads x only where the record falls short.
 #include "strided/device/span.cuh"
+#include "strided/reduce/columns.cuh"
 #include "strided/reduce/selector.cuh"
 
 namespace strided::reduce {
@@ -284,11 +285,9 @@ void spread_as(const Reduction& r, const Plan& plan, Selection selection, const 
   }
   if (plan.route == Route::rows)
     return launch_flat<Start::early>(spread_rows_kernel<T>, p.teams * stretches * plan.lanes, stream, p);
-  constexpr int V = kPerVector<T>;
-  launch<Start::early>(plan.width == V   ? spread_columns_kernel<T, V>
-                       : plan.width == 1 ? spread_columns_kernel<T, 1>
-                                         : spread_columns_kernel<T, (V + 1) / 2>,
-                       ceil_div(p.teams * stretches * plan.lanes, kColumnThreads), kColumnThreads, 0, stream, p);
+  const auto kernel = for_width<T>(plan, [](auto width) { return spread_columns_kernel<T, decltype(width)::value>; });
+  launch<Start::early>(kernel, ceil_div(p.teams * stretches * plan.lanes, kColumnThreads), kColumnThreads, 0, stream,
+                       p);
 }
 
 }  // namespace

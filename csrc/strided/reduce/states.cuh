@@ -12,20 +12,10 @@
 #pragma once
 
 #include "strided/device/index.cuh"
+#include "strided/reduce/group.cuh"
 #include "strided/reduce/kernels.h"
 
 namespace strided::reduce {
-
-template <class T>
-using Group = T[kGroup];
-
-template <class T>
-STRIDED_INLINE uint8_t nan_bits(const Group<T>& values) {
-  unsigned bits = 0;
-#pragma unroll
-  for (int i = 0; i < kGroup; ++i) bits |= is_nan(widen(values[i])) ? 1U << i : 0;
-  return bits;
-}
 
 template <class Op>
 struct GatherParams {
@@ -47,13 +37,6 @@ struct GatherParams {
     partials[split * outputs + output] = state;
   }
 };
-
-template <class Op, class T>
-STRIDED_INLINE void load_padded(const Op& op, Group<T>& values, const T* from, int valid, int step = 1) {
-  values[0] = from[0];
-#pragma unroll
-  for (int i = 1; i < kGroup; ++i) values[i] = i < valid ? from[i * step] : op.pad(values[0]);
-}
 
 // Merges the states of threads whose numbers are `across` apart. Those of the first `across` end up complete.
 template <class Op, int V>

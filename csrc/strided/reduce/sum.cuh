@@ -24,13 +24,17 @@ struct Sum {
   template <int N>
   STRIDED_INLINE void preview(State&, const Group<T> (&)[N], const int (&)[N], int) const {}
 
+  STRIDED_INLINE bool skips_nan() const { return kMarks || options.skips_nan; }
+  STRIDED_INLINE State term(T value) const { return skips_nan() && is_nan(widen(value)) ? State{} : widen(value); }
+
   STRIDED_INLINE void absorb(State& state, const Group<T>& values, int, int64_t) const {
     State v[kGroup];
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) v[i] = widen(values[i]);
-    if (kMarks || options.skips_nan) {
+    // One test for the group, so that a plain sum pays for none of its elements.
+    if (skips_nan()) {
 #pragma unroll
-      for (State& value : v) value = is_nan(value) ? State{} : value;
+      for (int i = 0; i < kGroup; ++i) v[i] = term(values[i]);
     }
     state += ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
   }

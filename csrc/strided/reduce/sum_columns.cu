@@ -1,5 +1,6 @@
 // The columns route for sums, which may take their elements in any order and so need few offsets and no padding.
 #include "strided/device/runs.cuh"
+#include "strided/reduce/columns.cuh"
 #include "strided/reduce/sum.cuh"
 
 namespace strided::reduce {
@@ -8,27 +9,16 @@ namespace {
 template <class T, int N>
 struct Params : GatherParams<Sum<T, false>> {
   RunIndexer<N> runs;
-  int beside_bits;
 };
 
 template <class T, int V>
 __global__ void __launch_bounds__(kThreads, V < 8 ? 4 : 3) sum_down_kernel(const __grid_constant__ Params<T, 1> p) {
-  const int across = kThreads >> p.lane_bits;
-  // From the lowest, a thread's bits are some of its team's, its lane's, and the rest of its team's.
-  const int lane = threadIdx.x >> p.beside_bits & (p.plan.lanes - 1);
-  const int place = (threadIdx.x & (p.plan.beside - 1)) | threadIdx.x >> (p.beside_bits + p.lane_bits) << p.beside_bits;
-  int64_t block = blockIdx.x;
-  const int64_t split = p.by_splits.split(block);
-  const int64_t team = block * across + place;
-  const bool live = team * V < p.outputs;
-  const Offsets<3> base = p.kept(live ? team : 0);
-  const int64_t end = live ? min((split + 1) * p.plan.stretch, p.plan.groups) : 0;
-
+  const ColumnShare<V> share(p, p.plan.lanes_adjoin);
   begin_early_kernel();
   Wide<T> sums[V] = {};
-  for (int64_t group = split * p.plan.stretch + lane; group < end; group += p.plan.lanes) {
+  for (int64_t group = share.begin; group < share.end; group += p.plan.lanes) {
     const auto run = p.runs(group);
-    const T* from = p.x + base[X] + run.start[0];
+    const T* from = p.x + share.base[X] + run.start[0];
     // As whole words, so that no element is unpacked, and waited for, between the loads.
     using Words = Vector<std::conditional_t<(sizeof(T) * V < 4), uint16_t, uint32_t>, (sizeof(T) * V + 3) / 4>;
     Words words[kGroup] = {};
@@ -46,10 +36,7 @@ __global__ void __launch_bounds__(kThreads, V < 8 ? 4 : 3) sum_down_kernel(const
       p.op.absorb(sums[v], column, kGroup, 0);
     }
   }
-  merge_down(p.op, sums, across, lane * across + place);
-  if (!live || lane != 0) return;
-#pragma unroll
-  for (int v = 0; v < V; ++v) p.deliver(sums[v], split, team * V + v, base[OUT] + v * p.out_step);
+  share.deliver(p, sums);
 }
 
 // The runs are over x and the result.
@@ -57,7 +44,6 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) sum_across_kernel(const __grid_constant__ Params<T, 2> p) {
   const auto run = p.runs(global_thread());
   const int64_t down = p.reduced.stride[0][X];
-  const auto term = [&](T value) { return p.op.options.skips_nan && is_nan(widen(value)) ? Wide<T>{} : widen(value); };
   begin_early_kernel();
   Wide<T> sums[kGroup] = {};
   const T* from = p.x + run.start[0];
@@ -70,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) sum_across_kernel(const __grid_const
         values[u / 2][u % 2] = from[u / 2 * p.runs.step[0] + u % 2 * down];
     }
 #pragma unroll
-    for (int u = 0; u < kGroup; ++u) sums[u] += term(values[u][0]) + term(values[u][1]);
+    for (int u = 0; u < kGroup; ++u) sums[u] += p.op.term(values[u][0]) + p.op.term(values[u][1]);
   }
 #pragma unroll
   for (int u = 0; u < kGroup; ++u) {
@@ -90,11 +76,8 @@ void sum_columns(const Reduction& r, const Plan& plan, const SumOptions& options
       const RunIndexer<2> runs({results, longest_axis(results), static_cast<int>(plan.rows), Spacing::interleaved});
       return launch_flat<Start::early>(sum_across_kernel<T>, runs.total, stream, {p, runs});
     }
-    const auto kernel = plan.width == kPerVector<T> ? sum_down_kernel<T, kPerVector<T>>
-                        : plan.width == 1           ? sum_down_kernel<T, 1>
-                                                    : sum_down_kernel<T, (kPerVector<T> + 1) / 2>;
-    launch<Start::early>(kernel, ceil_div(p.outputs / plan.width, kThreads / plan.lanes) * plan.splits, kThreads, 0,
-                         stream, {p, RunIndexer<1>(runs_down(r)), log2_of(plan.beside)});
+    const auto kernel = for_width<T>(plan, [](auto width) { return sum_down_kernel<T, decltype(width)::value>; });
+    launch<Start::early>(kernel, column_blocks(r, plan), kThreads, 0, stream, {p, RunIndexer<1>(runs_down(r))});
     merge_partials(r, p, stream);
   });
 }

@@ -55,8 +55,8 @@ __global__ void __launch_bounds__(kThreads) teams_kernel(const __grid_constant__
         const T unknown = shuffle(x[u][j / kTeamLanes] * inverse[j / kTeamLanes], j % kTeamLanes, kTeamLanes);
 #pragma unroll
         for (int r = j / kTeamLanes; r < kRows; ++r) {
-          if (r > j / kTeamLanes || lane > j % kTeamLanes) x[u][r] -= factors[r][j] * unknown;
-          if (kFused && first + u * kTeams + team < end) sums[r][j] -= conj_if(true, y[u][r]) * unknown;
+          if (r > j / kTeamLanes || lane > j % kTeamLanes) add_product(x[u][r], -factors[r][j], unknown);
+          if (kFused && first + u * kTeams + team < end) add_product(sums[r][j], -conj_if(true, y[u][r]), unknown);
         }
       }
     }
