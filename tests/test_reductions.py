@@ -3,6 +3,7 @@
 import gc
 import math
 import weakref
+from itertools import cycle
 
 import pytest
 import torch
@@ -160,6 +161,19 @@ def test_many_narrow_columns(device, op, shape):
 def test_columns_enough_for_a_thread_to_take_several(op, shape, dim):
     for kind, dtype in (("nans", torch.bfloat16), ("ties", torch.float32), ("random", torch.float64)):
         check(op, data(shape, dtype, "cuda", kind), dim)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((24001, 3, 2), [0, 2]), ((3, 16001, 3), [0, 2]), ((1201, 17, 7), [0, 2])], ids=str
+)
+@pytest.mark.parametrize("op", ["nansum", "amax", "min"])
+def test_results_that_span_many_short_lines(op, shape, dim):
+    assert torchops.explain(op if op == "nansum" else "amax", meta(*shape), dim, quiet=True)["dx"].route == "columns"
+    for layout, kind, dtype in zip(LAYOUTS, cycle(["nans", "ties", "random"]), cycle(REAL)):
+        x = LAYOUTS[layout](data(shape, dtype, "cuda", kind))
+        check(op, x, dim)
+        check(op, x, list(range(x.dim())))
 
 
 @pytest.mark.cuda

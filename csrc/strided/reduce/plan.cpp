@@ -174,7 +174,14 @@ Plan plan_spread(const Reduction& r, const Target& target) {
   Plan plan;
   const int64_t vector = kVectorBytes / size_of(r.dtype);
   const int64_t inner = first(r.axes).size;
-  if (r.inner_is_reduced()) {
+  // A thread of `rows` takes one line. If those are a few odd elements, it does better to go down many of them.
+  const bool scraps = inner < 8 && inner % 4 != 0 && r.length() > inner && count(r.axes) >= wanted_threads(target, 64);
+  if (r.inner_is_reduced() && scraps) {
+    plan.route = Route::columns;
+    plan.groups = r.length();
+    plan.lanes = r.length() >= 16 ? 4 : 1;
+    plan.stretch = 32;
+  } else if (r.inner_is_reduced()) {
     plan.route = Route::rows;
     plan.groups = ceil_div(inner, vector) + (inner % vector == 0 ? 0 : 1);
     plan.lanes = static_cast<int>(std::min<int64_t>(32, next_power_of_two(ceil_div(plan.groups, 4))));
