@@ -51,6 +51,7 @@ WIDE_REDUCTIONS = [
     ((41, 6, 43, 200), (0, 2)),
     ((11001, 3, 16), 1),
     ((3, 210001), 0),
+    ((24001, 3, 2), (0, 2)),
 ]
 SOLVES = [
     ((701, 3, 3), (701, 3, 1)),
@@ -94,7 +95,7 @@ for routes, layouts in (
     with torchops.routes(routes):
         for layout in layouts:
             for a, b in PRODUCTS[: -1 if routes == "reference" else None]:
-                for dtype in (w.BF16, w.F32):
+                for dtype in (w.BF16, w.F32, *([torch.complex128] if layout == "transposed" else [])):
                     run(w.product("", a, b, dtype), layout)
             run(w.affine("", 3001, 40, 72, w.BF16), layout)
             if routes in ("auto", "reference"):

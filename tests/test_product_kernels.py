@@ -143,6 +143,14 @@ def test_packing_large_operands_with_short_lines(shapes):
     assert copied > 2**20
 
 
+@pytest.mark.parametrize("shapes", [((9001, 12, 8), (9001, 8, 11)), ((1, 13, 5), (9001, 5, 8))], ids=str)
+def test_small_matrices_enough_for_a_thread_to_take_a_square(shapes):
+    with torchops.routes("kernels"):
+        for layout, dtype in zip(LAYOUTS, itertools.cycle([torch.complex128, torch.float32, torch.float64])):
+            x, y = (make(shape, dtype, "cuda", layout) for shape in shapes)
+            assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((x @ y).shape, dtype, "cuda", layout))
+
+
 def test_kernels_that_start_early_wait_for_their_inputs():
     """Each step reads the last one's result, and reuses the memory of the one before."""
     start, weight, grad = make((40, 24), device="cuda"), make((24, 24), device="cuda") / 5, make((40,), device="cuda")

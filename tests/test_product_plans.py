@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layouts import meta
+from layouts import make, meta
+from oracle import assert_multilinear
 
 import torchops
 
@@ -118,6 +119,14 @@ def test_a_conjugate_times_a_vector_is_spread_over_the_gpu():
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_a_batch_of_small_conjugates_times_vectors_avoids_blas(dtype):
     assert plan(meta(90000, 14, 1, dtype=dtype), meta(90000, 1, 18, dtype=dtype))["dy"].route != "blas"
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_a_small_gradient_is_turned_in_place_of_conjugating_a_large_operand(device, dtype):
+    x, y = make((24, 300, 200), dtype, device), make((24, 200, 20), dtype, device, "transposed")
+    dy = plan(x, y)["dy"]
+    assert (dy.route, dy.copied_bytes) == ("blas", y.nbytes)
+    assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((24, 300, 20), dtype, device))
 
 
 def test_interleaved_matrices_are_not_taken_for_one_span():

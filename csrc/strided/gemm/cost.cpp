@@ -10,26 +10,41 @@ double bytes_per_microsecond(const Target& target) { return target.cuda ? 2.7e6 
 // How cuBLAS's kernels for one kind of product behave. They take square tiles of the result.
 struct BlasKind {
   int64_t side;
+  double start;               // microseconds
   double per_tile, per_term;  // nanoseconds of the whole GPU
+  double latency;             // nanoseconds for each term of a block's sum
   double memory_factor;       // over the time of a plain copy
   double tiles_to_fill;       // for each multiprocessor
 };
 
-BlasKind kind_of(const Product& core, int alignment, const Target& target) {
-  if (std::min(count(core.m), count(core.n)) == 1) {
-    if (count(core.batch) == 1 || !(core.conj[A] || core.conj[B])) return {16, 0.6, 0.009, 1.15, 0.9};
+// A single matrix and a batch get different kernels.
+using BlasKinds = std::array<BlasKind, 2>;
+constexpr BlasKinds kVector{{{16, 3.1, 0.62, 0.0094, 2.7, 0.94, 0.71}, {16, 2.9, 0.72, 0.013, 0.83, 1.1, 0.59}}};
+constexpr BlasKinds kConjugateVector{{{64, 2.7, 21, 0.42, 5.1, 0.96, 0.78}, {64, 2.7, 21, 0.42, 5.1, 0.96, 0.78}}};
+constexpr BlasKinds kAlignedHalf{{{64, 2.5, 2.2, 0.012, 2.2, 0.87, 0.15}, {64, 2.8, 2.6, 0.0099, 1.1, 0.75, 0.21}}};
+constexpr BlasKinds kSmallHalf{{{16, 3.1, 1.2, 0.0094, 6.8, 0.74, 1.4}, {16, 3.1, 1.2, 0.0094, 6.8, 0.74, 1.4}}};
+constexpr BlasKinds kEvenHalf{{{64, 3.2, 3.4, 0.064, 5, 1.4, 0.33}, {64, 3, 1.9, 0.014, 2.3, 1.8, 0.4}}};
+constexpr BlasKinds kOddHalf{{{64, 4.4, 3.6, 0.11, 2.8, 1.6, 0.24}, {64, 3.1, 4.3, 0.039, 7.3, 2.5, 0.4}}};
+constexpr BlasKinds kFloat{{{32, 3.6, 0.92, 0.047, 8.8, 1.1, 1.1}, {32, 2.7, 1.5, 0.043, 18, 0.54, 2.3}}};
+constexpr BlasKinds kNarrowFloat{{{32, 4.2, 1, 0.095, 9.2, 0.99, 0.48}, {32, 2.8, 1.7, 0.058, 9.1, 0.54, 2.8}}};
+constexpr BlasKinds kDouble{{{32, 3.6, 2.4, 0.041, 6.8, 1.1, 0.28}, {32, 3, 3, 0.047, 5.2, 0.72, 0.49}}};
+constexpr BlasKinds kComplexFloat{{{32, 3.4, 2, 0.15, 9.6, 0.85, 1.8}, {32, 3, 2.9, 0.15, 16, 0.65, 1.3}}};
+constexpr BlasKinds kComplexDouble{{{16, 3.9, 1.7, 0.031, 3.4, 1.1, 0.6}, {16, 4.4, 2.1, 0.032, 1.9, 0.92, 0.54}}};
+
+const BlasKinds& kinds_of(const Product& core, int alignment) {
+  const int64_t shorter = std::min(count(core.m), count(core.n));
+  if (shorter == 1) {
+    if (count(core.batch) == 1 || !(core.conj[A] || core.conj[B])) return kVector;
     // A conjugate keeps a batch from the matrix-vector kernels, and in complex128 it gets a very large tile.
-    if (core.dtype == Dtype::c128) return {64, 30, 0.5, 1, 0.9};
+    if (core.dtype == Dtype::c128) return kConjugateVector;
   }
+  if (core.dtype == Dtype::f32) return shorter <= 16 ? kNarrowFloat : kFloat;
+  if (core.dtype == Dtype::f64) return kDouble;
+  if (is_complex(core.dtype)) return core.dtype == Dtype::c64 ? kComplexFloat : kComplexDouble;
   // cuBLAS keeps its fastest tensor-core kernels for lines that start and end on 16 bytes.
-  if (is_half(core.dtype) && alignment == kVectorBytes) return {64, 1.7, 0.011, 1, 0.5};
-  if (is_half(core.dtype) && std::max(count(core.m), count(core.n)) <= 16 && count(core.batch) > 1)
-    return {16, 0.85, 0.02, 1.7, 1.4};
-  if (is_half(core.dtype))
-    return alignment >= 4 ? BlasKind{64, 1.7, 0.03, 1.7, 0.8} : BlasKind{64, 2.7, 0.065, 2.4, 1.4};
-  if (core.dtype == Dtype::f32) return {32, 1.4, target.tf32 ? 0.01 : 0.06, 1, 1.9};
-  if (core.dtype == Dtype::f64) return {32, 2.8, 0.043, 1, 0.9};
-  return core.dtype == Dtype::c64 ? BlasKind{32, 2.2, 0.17, 1, 1.2} : BlasKind{16, 1.8, 0.036, 1.1, 0.9};
+  if (alignment == kVectorBytes) return kAlignedHalf;
+  if (std::max(count(core.m), count(core.n)) <= 16 && count(core.batch) > 1) return kSmallHalf;
+  return alignment >= 4 ? kEvenHalf : kOddHalf;
 }
 
 // cuBLAS splits a long sum to fill the chip, but only that of a single matrix, poorly for a single result, and not for
@@ -45,6 +60,21 @@ int64_t pieces_of_sum(const Product& core) {
   return ceil_div(k, 256);
 }
 
+// How many of an operand's matrices a batch costs. One that is read again comes from the cache.
+double matrices_read(const Axes<3>& batch, int operand) {
+  double distinct = 1;
+  for (const auto& axis : batch) distinct *= axis.stride[operand] == 0 ? 1 : static_cast<double>(axis.size);
+  return distinct + 0.3 * (static_cast<double>(count(batch)) - distinct);
+}
+
+// The bytes fetched for each element of these axes. A gap between elements comes with them, up to a sector, and so
+// does part of a sector at each end of a run.
+double bytes_per_element(const Axes<1>& axes, int64_t width) {
+  const Axis<1> run = first(collapse(axes, 0));
+  const int64_t spacing = std::clamp<int64_t>(run.stride[0], 1, 32 / width);
+  return static_cast<double>(spacing) * (static_cast<double>(width) + 18 / static_cast<double>(run.size));
+}
+
 }  // namespace
 
 int line_alignment(const Product& product, int operand, const Matrix& matrix) {
@@ -53,22 +83,14 @@ int line_alignment(const Product& product, int operand, const Matrix& matrix) {
   return std::min(product.alignment[operand], alignment_of(strides * size_of(product.dtype)));
 }
 
-double matrices_read(const Axes<3>& batch, int operand) {
-  double distinct = 1;
-  for (const auto& axis : batch) distinct *= axis.stride[operand] == 0 ? 1 : static_cast<double>(axis.size);
-  return distinct + 0.3 * (static_cast<double>(count(batch)) - distinct);
-}
-
 double stream_cost(double bytes, const Target& target) { return kLaunch + bytes / bytes_per_microsecond(target); }
 
-double bytes_moved(const Product& p, bool along_batch) {
+double bytes_moved(const Product& p, const Axes<3>& together) {
   const Axes<3> matrices[] = {join(p.m, p.k), join(p.k, p.n), join(p.m, p.n)};
-  const int64_t width = size_of(p.dtype);
   double bytes = 0;
   for (int operand : {A, B, C}) {
-    const int64_t nearest = least_stride(along_batch ? join(matrices[operand], p.batch) : matrices[operand], operand);
-    bytes += matrices_read(p.batch, operand) *
-             static_cast<double>(count(matrices[operand]) * width * std::min(nearest, 32 / width));
+    bytes += matrices_read(p.batch, operand) * static_cast<double>(count(matrices[operand])) *
+             bytes_per_element(project(join(matrices[operand], together), operand), size_of(p.dtype));
   }
   return bytes;
 }
@@ -79,24 +101,36 @@ double kernel_cost(double cycles, double bytes, const Target& target) {
   return kLaunch + 0.5 + std::max(compute, memory) + 0.2 * std::min(compute, memory);
 }
 
+double partials_cost(const Plan& plan, const Target& target) {
+  if (plan.partials == 0) return 0;
+  const int64_t elements = (plan.partials + 1) * plan.packed[C]->elements;
+  const auto bytes = static_cast<double>(elements * size_of(accumulator(plan.core.dtype)));
+  return 1.7 + 1.1 * bytes / bytes_per_microsecond(target);
+}
+
 double finishing_cost(const Plan& plan, const Target& target) {
-  const auto outputs = static_cast<double>(plan.core.outputs());
-  const double adding = plan.core.addend == Addend::result
-                            ? stream_cost(2 * outputs * static_cast<double>(size_of(plan.core.dtype)), target)
-                            : 0;
-  return adding + (plan.partials != 0 ? stream_cost(8 * static_cast<double>(plan.partials) * outputs, target) : 0);
+  const auto bytes = static_cast<double>(plan.core.outputs() * size_of(plan.core.dtype));
+  return (plan.core.addend == Addend::result ? stream_cost(2 * bytes, target) : 0) + partials_cost(plan, target);
 }
 
 double packing_cost(const Packing& packing, Dtype dtype, const Target& target) {
-  const Axis<2> inner = first(packing.axes);
-  const bool lines = inner.stride[0] <= 1 && inner.stride[1] == 1 && inner.size * size_of(dtype) >= 32;
-  const auto bytes = static_cast<double>((count(packing.axes) + packing.elements) * size_of(dtype));
-  const double slowdown = lines ? 1 + 32 / static_cast<double>(inner.size * size_of(dtype)) : is_half(dtype) ? 2 : 1.4;
+  const Axes<2>& axes = packing.axes;
+  const int64_t width = size_of(dtype);
+  const int64_t spacing = least_stride(axes, 0);
+  const auto line_bytes = static_cast<double>(first(axes).size * width);
+  // The copy has three kernels: for whole lines, for tiles that it transposes, and for single elements.
+  const bool lines = first(axes).stride[0] == 1 && line_bytes >= 32;
+  const auto nearest = std::find_if(axes.begin(), axes.end(), [&](const auto& a) { return a.stride[0] == spacing; });
+  const bool tiles = nearest != axes.end() && std::min(count(Axes<2>(axes.begin(), nearest)), nearest->size) >= 24;
+  const auto bytes = static_cast<double>((count(axes) * std::min(spacing, 32 / width) + packing.elements) * width);
+  const double moving = bytes / bytes_per_microsecond(target) * (0.88 + (tiles ? 0 : 16 / line_bytes));
+  const double indexing = lines ? 0 : 0.33e-6 * static_cast<double>(count(axes));
   // Each margin is zeroed by a small kernel of its own.
-  return stream_cost(bytes * slowdown, target) + 0.8 * static_cast<double>(packing.margins.size());
+  return (tiles ? 2.5 : 1.8) + moving + indexing + 1.9 * static_cast<double>(packing.margins.size());
 }
 
-double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, bool partial, const Target& target) {
+double blas_cost(const Plan& plan, const std::array<Matrix, 3>& matrices, const Target& target) {
+  const Product& core = plan.core;
   const int64_t m = count(core.m);
   const int64_t n = count(core.n);
   const int64_t k = count(core.k);
@@ -107,9 +141,11 @@ double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, boo
   double bytes = 0;
   for (int operand : {A, B, C}) {
     alignment = std::min(alignment, line_alignment(core, operand, matrices[operand]));
-    // A partial sum is both read and written, but mostly in the cache.
-    const int64_t width = operand == C && partial ? size_of(accumulator(core.dtype)) : size_of(core.dtype);
-    bytes += matrices_read(core.batch, operand) * static_cast<double>(elements[operand] * width);
+    const int64_t width = size_of(operand == C && plan.partials != 0 ? accumulator(core.dtype) : core.dtype);
+    const int passes = operand == C && !plan.steps.empty() ? 2 : 1;
+    // A shared matrix saves cuBLAS next to nothing.
+    bytes += (target.cuda ? batch : matrices_read(core.batch, operand)) *
+             static_cast<double>(elements[operand] * width * passes);
   }
 
   const double memory = bytes / bytes_per_microsecond(target);
@@ -119,16 +155,20 @@ double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, boo
     return kLaunch + batch * (0.3 + flops / rate) + 0.5 * memory;
   }
 
-  const BlasKind kind = kind_of(core, alignment, target);
+  const BlasKinds& kinds = kinds_of(core, alignment);
+  const BlasKind& kind = kinds[batch > 1 ? 1 : 0];
+  const bool tf32 = target.tf32 && (&kinds == &kFloat || &kinds == &kNarrowFloat);
   const double tiles = batch * static_cast<double>(ceil_div(m, kind.side) * ceil_div(n, kind.side));
-  const double compute = tiles * (kind.per_tile + static_cast<double>(k) * kind.per_term) / 1000;
-  const double blocks = tiles * static_cast<double>(pieces_of_sum(core));
-  const double busy = std::min(1.0, blocks / (kind.tiles_to_fill * target.processors));
+  const double compute = tiles * (kind.per_tile + static_cast<double>(k) * (tf32 ? 0.01 : kind.per_term)) / 1000;
+  const auto pieces = static_cast<double>(pieces_of_sum(core));
+  const double busy = std::min(1.0, tiles * pieces / (kind.tiles_to_fill * target.processors));
   const double moving = memory * kind.memory_factor;
+  const double waiting = kind.latency * static_cast<double>(k) / pieces / 1000;
   const bool arrays = core.batch.size() > 1;
-  // Small half matrices get slower kernels through pointer arrays than in a strided batch.
-  const double slowdown = arrays && is_half(core.dtype) && std::max({m, n, k}) <= 64 ? 1.35 : 1;
-  return kLaunch + (arrays ? 2 : 0) + slowdown * (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
+  // The fastest half kernels take no pointer arrays.
+  const double slowdown = arrays && &kinds == &kAlignedHalf ? 1.4 : 1;
+  return kind.start + (arrays ? 1.5 : 0) + waiting +
+         slowdown * (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
 }
 
 }  // namespace strided::gemm

@@ -9,11 +9,8 @@ namespace strided::gemm {
 // The alignment, in bytes, of both ends of every line of an operand.
 int line_alignment(const Product& product, int operand, const Matrix& matrix);
 
-// One BLAS call: single M, N and K axes, and a batch.
-double blas_cost(const Product& core, const std::array<Matrix, 3>& matrices, bool partial, const Target& target);
-
-// How many of an operand's matrices a batch costs. One that is read again comes from the cache.
-double matrices_read(const Axes<3>& batch, int operand);
+// One of a plan's BLAS calls: single M, N and K axes, and a batch.
+double blas_cost(const Plan& plan, const std::array<Matrix, 3>& matrices, const Target& target);
 
 // Multiply-adds per element moved.
 inline double intensity(int64_t m, int64_t n, int64_t k) {
@@ -31,11 +28,14 @@ constexpr int64_t padded_area(int64_t a, int64_t b) { return std::max((a | 1) * 
 
 double stream_cost(double bytes, const Target& target);
 
-// The bytes of the 32-byte sectors that a kernel of ours touches. Its threads may lie `along_batch` too.
-double bytes_moved(const Product& p, bool along_batch);
+// The bytes of the 32-byte sectors that a kernel of ours touches. It reads matrices `together` along these batch axes.
+double bytes_moved(const Product& p, const Axes<3>& together);
 
 // One of our kernels, which keeps a multiprocessor busy for this many cycles while the GPU moves these bytes.
 double kernel_cost(double cycles, double bytes, const Target& target);
+
+// Adding a plan's partial sums, if it has any.
+double partials_cost(const Plan& plan, const Target& target);
 
 // The passes around such a kernel: copying an addend into the result, and adding partial sums.
 double finishing_cost(const Plan& plan, const Target& target);

@@ -76,6 +76,9 @@ struct Plan {
 // The compact route's threads in a block, terms that one of them reads at once, and most axes.
 constexpr int kCompactThreads = 256, kCompactInFlight = 8, kCompactResultRank = 4, kCompactSumRank = 3;
 
+// The side of the larger square that a thread of the tiny route can take, for elements of this size.
+constexpr int tiny_square(int64_t bytes) { return bytes == 16 ? 2 : 4; }
+
 // Terms in a slice of the mma route's sum, and the slices that a block has in shared memory at once.
 constexpr int kMmaDepth = 64;
 constexpr int mma_stages(int tile) { return tile == 64 ? 2 : 3; }

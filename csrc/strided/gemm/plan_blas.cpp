@@ -47,9 +47,10 @@ std::vector<Group> groups_to_lengthen(const Product& p, unsigned packs) {
 
 // Gives an operand dense, aligned matrices in scratch. Each group takes the order of the operand that it must collapse
 // with.
-Packing pack(Product& p, int operand, unsigned unsettled, const std::vector<Group>& lengthened) {
+Packing pack(Product& p, int operand, bool turned, unsigned unsettled, const std::vector<Group>& lengthened) {
   const Shape& shape = kShapes[operand];
-  const auto [line, across] = storage_order(p, operand);
+  auto [line, across] = storage_order(p, operand);
+  if (turned) std::swap(line, across);
   Packing packing{{}, 1, {}};
   Axes<1> laid;  // one axis per group
   for (const Group group : {line, across, &Product::batch}) {
@@ -90,12 +91,18 @@ class Search {
       : product_(product), target_(target), sharing_(sharing) {}
 
   std::optional<Plan> run() {
-    for (unsigned packs = 0; packs < 8; ++packs) try_packing(packs);
+    for (unsigned packs = 0; packs < 8; ++packs) {
+      try_packing(packs, false);
+      // BLAS conjugates only what it also transposes, and a result stored the other way round changes which that is.
+      const bool conjugates =
+          (product_.conj[A] && (packs >> A & 1) == 0) || (product_.conj[B] && (packs >> B & 1) == 0);
+      if (conjugates && (packs >> C & 1) != 0) try_packing(packs, true);
+    }
     return best_;
   }
 
  private:
-  void try_packing(unsigned packs) {
+  void try_packing(unsigned packs, bool turns_result) {
     Plan plan;
     plan.route = Route::blas;
     plan.core = product_;
@@ -106,7 +113,7 @@ class Search {
     for (int i = 0; i < 3; ++i) {
       const int operand = (start + i) % 3;
       if ((packs >> operand & 1) == 0) continue;
-      plan.packed[operand] = pack(plan.core, operand, unsettled, lengthened);
+      plan.packed[operand] = pack(plan.core, operand, operand == C && turns_result, unsettled, lengthened);
       unsettled &= ~(1U << operand);
       double share = 1;
       if (operand == sharing_.operand) share = sharing_.first ? 0.6 : plan.packed[operand] == sharing_.done ? 0 : 1;
@@ -159,7 +166,7 @@ class Search {
       plan.core.batch = collapse(plan.core.batch, C);
       plan.core.alignment[C] = kVectorBytes;
       plan.steps = collapse(plan.steps, A);
-      plan.microseconds += stream_cost(4.0 * static_cast<double>((parts + 1) * part_elements), target_);
+      plan.microseconds += partials_cost(plan, target_);
       try_batching(plan);
     }
   }
@@ -194,7 +201,6 @@ class Search {
     for (int operand : {A, B, C}) {
       matrices[operand] = as_matrix(first(p.*kShapes[operand].rows), first(p.*kShapes[operand].columns), operand);
       if (matrices[operand].ld == 0) return;
-      // BLAS conjugates only what it also transposes.
       if (operand != C && p.conj[operand] && matrices[operand].row_major) return;
       alignment = std::min(alignment, line_alignment(p, operand, matrices[operand]));
       // cuBLAS cannot see the pointers in an array, and takes them to be aligned.
@@ -213,7 +219,7 @@ class Search {
       plan.microseconds += stream_cost(bytes * (plan.packed[C] && product_.addend == Addend::row ? 4 : 2), target_);
     }
     const auto calls = static_cast<double>(count(plan.calls) * count(plan.steps));
-    plan.microseconds += calls * blas_cost(p, matrices, plan.partials != 0 || !plan.steps.empty(), target_);
+    plan.microseconds += calls * blas_cost(plan, matrices, target_);
     plan.direct = calls == 1 && !plan.packed[A] && !plan.packed[B] && !plan.packed[C];
     plan.aligned = alignment == kVectorBytes;
     keep_faster(best_, plan);

@@ -21,7 +21,7 @@ int64_t lines_touched(const Plan& plan, int operand) {
   return std::unique(lines.begin(), lines.end()) - lines.begin();
 }
 
-double estimate(const Plan& plan, const Target& target) {
+double estimate(const Plan& plan, double bytes, const Target& target) {
   const Product& p = plan.core;
   const auto rounds = static_cast<double>(ceil_div(count(p.k), int64_t{plan.lanes} * kCompactInFlight));
   const auto blocks = static_cast<double>(ceil_div(p.outputs() * plan.lanes, kCompactThreads));
@@ -32,7 +32,7 @@ double estimate(const Plan& plan, const Target& target) {
   const double cycles = 700 * (rounds - 1) + warp * (kCompactThreads / 32.0) * std::ceil(blocks / target.processors);
   // It starts sooner than other kernels, and in a backward pass two products share that start.
   constexpr double kHeadStart = 2.4;
-  const double time = 1.1 * kernel_cost(cycles, bytes_moved(p, true), target) - kHeadStart;
+  const double time = 1.1 * kernel_cost(cycles, bytes, target) - kHeadStart;
   // A longer run depends on what the caches keep, which this does not model, so it has to win by more.
   return time + 0.2 * std::max(0.0, time - 5) + finishing_cost(plan, target);
 }
@@ -50,6 +50,7 @@ std::optional<Plan> plan_compact(const Product& product, const Target& target) {
   const Axes<3> all = join(outputs, product.k);
   if (std::max({reach(all, A), reach(all, B), reach(all, C)}) > INT32_MAX) return std::nullopt;
 
+  const double bytes = bytes_moved(product, product.batch);
   std::optional<Plan> best;
   Plan plan;
   plan.route = Route::compact;
@@ -62,7 +63,7 @@ std::optional<Plan> plan_compact(const Product& product, const Target& target) {
     for (plan.lanes = most_lanes; plan.lanes >= std::max(most_lanes / 8, 1); plan.lanes /= 2) {
       for (const int items : {32, 4, 1}) {
         plan.items = std::min(items, kCompactThreads / plan.lanes);
-        plan.microseconds = estimate(plan, target);
+        plan.microseconds = estimate(plan, bytes, target);
         keep_faster(best, plan);
       }
     }

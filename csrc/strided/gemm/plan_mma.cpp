@@ -41,7 +41,7 @@ double estimate(const Plan& plan, const Target& target) {
   // A multiprocessor needs this many blocks to hide their waits.
   const double resident = large ? 2 : 4;
   const double cycles = block * std::max(resident, blocks / target.processors);
-  return kernel_cost(cycles, bytes_moved(p, false), target) - 1.5 + finishing_cost(plan, target);
+  return kernel_cost(cycles, 1.1 * bytes_moved(p, {}), target) - 1.5 + finishing_cost(plan, target);
 }
 
 void split_sum(Plan& plan, const Target& target) {

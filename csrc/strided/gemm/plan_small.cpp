@@ -1,5 +1,8 @@
 // Plans for the two routes that take what is too small for a BLAS tile: tiny and dots.
+#include <numeric>
+
 #include "strided/gemm/cost.h"
+#include "strided/gemm/search.h"
 
 namespace strided::gemm {
 namespace {
@@ -20,44 +23,61 @@ Plan single_matrix(Route route, Product product) {
   return plan;
 }
 
+// The microseconds that the tiny kernel adds to the usual start, and a warp's cycles for one term of a single element
+// and of a square. Half and complex types have longer code.
+struct TinyKind {
+  double start, single, square;
+};
+
+TinyKind tiny_kind(Dtype dtype) {
+  if (is_half(dtype)) return {1.8, 2.3, 12};
+  if (dtype == Dtype::f32) return {-0.1, 2.4, 9.9};
+  if (dtype == Dtype::f64) return {-0.1, 3.3, 17};
+  return dtype == Dtype::c64 ? TinyKind{1.6, 2.6, 60} : TinyKind{1.1, 5.9, 13};
+}
+
 // Cycles are a multiprocessor's.
 double estimate_tiny(const Plan& plan, const Target& target) {
   const Product& p = plan.core;
   const int64_t n = count(p.n);
   const int64_t k = count(p.k);
-  const Axis<3> piece{plan.rows, first(p.m).stride};
-  const int64_t elements[] = {plan.rows * k, k * n, plan.rows * n};
+  const Axes<3> together = plan.items > 1 ? p.batch : Axes<3>{};
+  const int64_t per_item = ceil_div(plan.rows, plan.tile) * ceil_div(n, plan.tile);
   double staging = 0;
+  int64_t conflicts = 0;
   for (int operand : {A, B, C}) {
-    const bool span = is_span(plan.items > 1 ? p.batch : Axes<3>{}, operand == B ? first(p.k) : piece,
-                              first(operand == A ? p.k : p.n), operand);
-    staging += static_cast<double>(plan.items * elements[operand]) * (span ? 0.22 : 0.67);
+    const Axis<3> rows = operand == B ? first(p.k) : Axis<3>{plan.rows, first(p.m).stride};
+    const Axis<3> columns = first(operand == A ? p.k : p.n);
+    const double each = is_span(together, rows, columns, operand) ? 0.12 : is_half(p.dtype) ? 0.86 : 0.56;
+    staging += static_cast<double>(plan.items * rows.size * columns.size) * each;
+    // A warp that spans several matrices finds the same element of each in few banks, if their size is even.
+    const int64_t lines = (columns.stride[operand] <= rows.stride[operand] ? rows : columns).size;
+    const int64_t ways = std::gcd(lines, 128 / size_of(accumulator(p.dtype)));
+    if (operand != C) conflicts += std::min({ways, int64_t{plan.items}, ceil_div(32, per_item)}) - 1;
   }
-  const int64_t squares = plan.items * ceil_div(plan.rows, plan.tile) * ceil_div(n, plan.tile);
-  const double per_warp =
-      (static_cast<double>(k) + 3.5) * (plan.tile == 4 ? 9.4 : 1) * words_of(p.dtype) * (is_complex(p.dtype) ? 1.8 : 1);
+  const TinyKind kind = tiny_kind(p.dtype);
+  const int64_t squares = plan.items * per_item;
+  const double per_warp = (static_cast<double>(k) + 5.3) * (plan.tile > 1 ? kind.square : kind.single) +
+                          0.23 * static_cast<double>(k * conflicts * plan.tile) * words_of(p.dtype);
   const auto blocks = static_cast<double>(ceil_div(count(p.batch), plan.items) * ceil_div(count(p.m), plan.rows));
-  const double block = 80 + staging + static_cast<double>(ceil_div(squares, 32)) * per_warp;
-  const double alone = 2.25 * (staging + static_cast<double>(4 * ceil_div(squares, 128)) * per_warp);
-  // Half types are converted on their way in, by longer code.
-  return (is_half(p.dtype) ? 1 : 0) +
-         kernel_cost(alone + block * blocks / target.processors, bytes_moved(p, true), target) +
+  const double block = 220 + staging + static_cast<double>(ceil_div(squares, 32)) * per_warp;
+  const double alone = 1.7 * (staging + static_cast<double>(4 * ceil_div(squares, 128)) * per_warp);
+  return kind.start + kernel_cost(alone + block * blocks / target.processors, 0.81 * bytes_moved(p, together), target) +
          finishing_cost(plan, target);
 }
 
 double estimate_dots(const Plan& plan, int64_t squares, const Target& target) {
   const Product& p = plan.core;
   const double sums = plan.tile * plan.tile * words_of(p.dtype);
-  const auto loads = [&](int operand, const Axes<3>& group) {
-    const bool coalesced = first(p.k).stride[operand] == 1 && plan.lanes >= 4;
-    return static_cast<double>(std::min<int64_t>(count(group), plan.tile)) * (coalesced ? 0.3 : 1.3);
-  };
+  const auto rows = static_cast<double>(std::min<int64_t>(count(p.m), plan.tile));
+  const auto columns = static_cast<double>(std::min<int64_t>(count(p.n), plan.tile));
+  const auto load = [&](int operand) { return first(p.k).stride[operand] == 1 && plan.lanes >= 4 ? 0.25 : 0.7; };
   const auto terms = static_cast<double>(ceil_div(std::min(plan.terms, count(p.k)), plan.lanes));
   const auto warps = static_cast<double>(ceil_div(squares * std::max<int64_t>(plan.partials, 1) * plan.lanes, 32));
-  const double warp =
-      380 + terms * (loads(A, p.m) + loads(B, p.n) + 2.3 * sums) + 0.43 * sums * (1 + log2_of(plan.lanes));
-  const double alone = terms * (sums > 16 ? 1130 : 670) + 58 * sums + (plan.partials != 0 ? 2000 : 0);
-  return kernel_cost(alone + warp * warps / target.processors, bytes_moved(p, true), target) +
+  const double warp = 100 + terms * (rows * load(A) + columns * load(B) + 1.5 * sums) +
+                      0.4 * sums * (1 + log2_of(plan.lanes)) + 24 * rows * columns;
+  const double alone = 700 + terms * (sums > 16 ? 1000 : 480) + 42 * sums;
+  return kernel_cost(alone + warp * warps / target.processors, 1.5 * bytes_moved(p, p.batch), target) +
          finishing_cost(plan, target);
 }
 
@@ -95,12 +115,14 @@ std::optional<Plan> plan_tiny(Product product, const Target& target) {
     if (rows < 4) return std::nullopt;
     plan.rows = static_cast<int>(rows - rows % (rows >= 8 ? 8 : 4));
   }
-  const int64_t squares = plan.items * ceil_div(plan.rows, 4) * ceil_div(n, 4);
-  // A square of a wide type takes so long that it pays only if several warps have some, and in complex128 never.
-  const int64_t least_squares = n <= 4 ? 48 : words_of(p.dtype) > 1 ? 33 : 16;
-  plan.tile = n > 1 && squares >= least_squares && p.dtype != Dtype::c128 ? 4 : 1;
-  plan.microseconds = estimate_tiny(plan, target);
-  return plan;
+  std::optional<Plan> best;
+  for (const int tile : {1, tiny_square(size_of(p.dtype))}) {
+    if (tile > 1 && n == 1) break;
+    plan.tile = tile;
+    plan.microseconds = estimate_tiny(plan, target);
+    keep_faster(best, plan);
+  }
+  return best;
 }
 
 std::optional<Plan> plan_dots(Product product, const Target& target) {

@@ -72,9 +72,8 @@ void run_tiny(const Plan& plan, const Operands& operands, cudaStream_t stream) {
                       Divisor32(ceil_div(plan.rows, plan.tile)),
                       Divisor32(ceil_div(n.size, plan.tile))};
     const size_t shared = sizeof(Wide<T>) * (p.a.room(plan.items) + p.b.room(plan.items) + p.c.room(plan.items));
-    constexpr int kSquare = std::is_same_v<T, Complex<double>> ? 2 : 4;
-    launch(plan.tile == 1 ? tiny_kernel<T, 1> : tiny_kernel<T, kSquare>, ceil_div(p.batch, plan.items) * pieces,
-           kThreads, shared, stream, p);
+    launch(plan.tile == 1 ? tiny_kernel<T, 1> : tiny_kernel<T, tiny_square(sizeof(T))>,
+           ceil_div(p.batch, plan.items) * pieces, kThreads, shared, stream, p);
   });
 }
 

@@ -35,19 +35,7 @@ double estimate(const Plan& plan, const TileLayout& layout, const Target& target
   const int64_t tiles = count(p.batch) * layout.down * layout.across * std::max<int64_t>(plan.partials, 1);
   const double tile = slice * static_cast<double>(plan.terms) + 500 + blocks * storing(plan, layout.sides[C].access);
   const double cycles = 4000 + tile * static_cast<double>(ceil_div(tiles, target.processors));
-
-  const std::array<int64_t, 3> elements{count(p.m) * count(p.k), count(p.n) * count(p.k), count(p.m) * count(p.n)};
-  const Axes<3>* groups[] = {&p.m, &p.n, &p.k};
-  double bytes = 0;
-  for (int operand : {A, B, C}) {
-    // Lines that follow one another in memory share their sectors and pages.
-    const int along = layout.sides[operand].along;
-    const Axis<3> line = first(*groups[kGroups[operand][along]]);
-    const bool packed = first(*groups[kGroups[operand][1 - along]]).stride[operand] == line.size;
-    const double waste = line.stride[operand] != 1 ? 8 : packed ? 1 : 1 + 8.0 / static_cast<double>(line.size);
-    bytes += matrices_read(p.batch, operand) * 2 * static_cast<double>(elements[operand]) * waste;
-  }
-  return kernel_cost(cycles, bytes, target) + finishing_cost(plan, target);
+  return kernel_cost(cycles, bytes_moved(p, {}), target) - 0.6 + finishing_cost(plan, target);
 }
 
 }  // namespace
