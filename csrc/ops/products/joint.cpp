@@ -46,7 +46,7 @@ using Separate = std::array<gemm::Plan, 2>;
 bool beats(const Plan& plan, const Separate& separate, const at::Tensor& g, const Target& target) {
   const double bias =
       plan.core.has_bias ? gemm::stream_cost(static_cast<double>(g.numel() * g.element_size()), target) : 0;
-  return plan.microseconds < 0.9 * (separate[0].microseconds + separate[1].microseconds + bias);
+  return plan.microseconds < separate[0].microseconds + separate[1].microseconds + bias;
 }
 
 void run_side_by_side(const Separate& plans, const Backward& t, [[maybe_unused]] std::complex<double> alpha) {

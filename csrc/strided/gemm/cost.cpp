@@ -47,6 +47,14 @@ const BlasKinds& kinds_of(const Product& core, int alignment) {
   return alignment >= 4 ? kEvenHalf : kOddHalf;
 }
 
+double slowdown_of(const Product& core, const BlasKinds& kinds, int alignment) {
+  // The fastest half kernels take no pointer arrays.
+  if (&kinds == &kAlignedHalf) return core.batch.size() > 1 ? 1.4 : 1;
+  // These two sometimes get a far slower kernel than is usual for them.
+  if (is_half(core.dtype) && alignment < kVectorBytes) return 1.1;
+  return core.dtype == Dtype::c128 && std::max(count(core.m), count(core.n)) <= 16 ? 1.25 : 1;
+}
+
 // cuBLAS splits a long sum to fill the chip, but only that of a single matrix, poorly for a single result, and not for
 // a conjugate times a vector.
 int64_t pieces_of_sum(const Product& core) {
@@ -164,11 +172,9 @@ double blas_cost(const Plan& plan, const std::array<Matrix, 3>& matrices, const 
   const double busy = std::min(1.0, tiles * pieces / (kind.tiles_to_fill * target.processors));
   const double moving = memory * kind.memory_factor;
   const double waiting = kind.latency * static_cast<double>(k) / pieces / 1000;
-  const bool arrays = core.batch.size() > 1;
-  // The fastest half kernels take no pointer arrays.
-  const double slowdown = arrays && &kinds == &kAlignedHalf ? 1.4 : 1;
-  return kind.start + (arrays ? 1.5 : 0) + waiting +
-         slowdown * (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
+  const double running = (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
+  const double pointer_arrays = core.batch.size() > 1 ? 1.5 : 0;
+  return kind.start + pointer_arrays + waiting + slowdown_of(core, kinds, alignment) * running;
 }
 
 }  // namespace strided::gemm

@@ -32,7 +32,7 @@ double estimate(const Plan& plan, double bytes, const Target& target) {
   const double cycles = 700 * (rounds - 1) + warp * (kCompactThreads / 32.0) * std::ceil(blocks / target.processors);
   // It starts sooner than other kernels, and in a backward pass two products share that start.
   constexpr double kHeadStart = 2.4;
-  const double time = 1.1 * kernel_cost(cycles, bytes, target) - kHeadStart;
+  const double time = (is_half(p.dtype) ? 1 : 1.1) * kernel_cost(cycles, bytes, target) - kHeadStart;
   // A longer run depends on what the caches keep, which this does not model, so it has to win by more.
   return time + 0.2 * std::max(0.0, time - 5) + finishing_cost(plan, target);
 }

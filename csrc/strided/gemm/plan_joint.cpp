@@ -32,7 +32,7 @@ double cost_of(const Plan& plan, double cycles, const Target& target) {
   for (const int i : {G, X, Y, DX, DY})
     bytes += static_cast<double>(count(p.batch) * count(matrices[i]) * width *
                                  std::min(least_stride(matrices[i], i), 32 / width));
-  return 1 + kernel_cost(cycles, bytes, target) + (plan.stretches > 1 ? 3 : 0);
+  return kernel_cost(cycles, bytes, target) + (plan.stretches > 1 ? 3 : 0);
 }
 
 double estimate_wgmma(const Plan& plan, const Target& target) {
@@ -45,8 +45,8 @@ double estimate_wgmma(const Plan& plan, const Target& target) {
                    layout.k_blocks * (loading(X) + (layout.sides[DX].access == Access::by8 ? 200 : 450));
   const int64_t stretch =
       ceil_div(layout.steps, plan.stretches) * step + int64_t{1500} * layout.n_blocks * layout.k_blocks;
-  return cost_of(plan, static_cast<double>(ceil_div(count(plan.core.batch) * plan.stretches, plan.items) * stretch),
-                 target);
+  const int64_t cycles = ceil_div(count(plan.core.batch) * plan.stretches, plan.items) * stretch;
+  return 2 + cost_of(plan, static_cast<double>(cycles), target);
 }
 
 double estimate_tiny(const Plan& plan, const Target& target) {
@@ -67,7 +67,8 @@ double estimate_tiny(const Plan& plan, const Target& target) {
   const double row = staging(G, p.n) + staging(X, p.k) + staging(DX, p.k) + 13.4 * products * words_of(p.dtype);
   const auto stretches = static_cast<double>(plan.stretches);
   const double block = 830 + 3.4 * static_cast<double>(k * n) + row * static_cast<double>(count(p.m)) / stretches;
-  return cost_of(plan, block * (2.4 + static_cast<double>(count(p.batch)) * stretches / target.processors), target);
+  const double cycles = block * (2.4 + static_cast<double>(count(p.batch)) * stretches / target.processors);
+  return 1.1 * cost_of(plan, cycles, target) - 1.4;
 }
 
 std::optional<Plan> plan_wgmma(const Gradients& p, const Target& target) {

@@ -174,8 +174,9 @@ Plan plan_spread(const Reduction& r, const Target& target) {
   Plan plan;
   const int64_t vector = kVectorBytes / size_of(r.dtype);
   const int64_t inner = first(r.axes).size;
-  // A thread of `rows` takes one line. If those are a few odd elements, it does better to go down many of them.
-  const bool scraps = inner < 8 && inner % 4 != 0 && r.length() > inner && count(r.axes) >= wanted_threads(target, 64);
+  // A thread of `rows` takes one line. If that is a pair or a short odd one, it does better to go down many of them.
+  const bool scraps = (inner == 2 || (inner < 8 && inner % 2 != 0)) && r.length() > inner &&
+                      count(r.axes) >= wanted_threads(target, 64);
   if (r.inner_is_reduced() && scraps) {
     plan.route = Route::columns;
     plan.groups = r.length();

@@ -35,7 +35,10 @@ double estimate(const Plan& plan, const TileLayout& layout, const Target& target
   const int64_t tiles = count(p.batch) * layout.down * layout.across * std::max<int64_t>(plan.partials, 1);
   const double tile = slice * static_cast<double>(plan.terms) + 500 + blocks * storing(plan, layout.sides[C].access);
   const double cycles = 4000 + tile * static_cast<double>(ceil_div(tiles, target.processors));
-  return kernel_cost(cycles, bytes_moved(p, {}), target) - 0.6 + finishing_cost(plan, target);
+  // A wide tile of a result with short lines writes a sector or less at each of many places.
+  const bool scattered = p.n.size() > 1 && first(p.n).size <= 16 && plan.partials == 0;
+  return (scattered ? 1 + blocks / 4 : 1) * kernel_cost(cycles, bytes_moved(p, {}), target) - 0.6 +
+         finishing_cost(plan, target);
 }
 
 }  // namespace
