@@ -124,9 +124,10 @@ def test_a_batch_of_small_conjugates_times_vectors_avoids_blas(dtype):
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_a_small_gradient_is_turned_in_place_of_conjugating_a_large_operand(device, dtype):
     x, y = make((24, 300, 200), dtype, device), make((24, 200, 20), dtype, device, "transposed")
-    dy = plan(x, y)["dy"]
-    assert (dy.route, dy.copied_bytes) == ("blas", y.nbytes)
-    assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((24, 300, 20), dtype, device))
+    with torchops.routes("cuda_plans" if device == "cpu" else "auto"):
+        dy = plan(x, y)["dy"]
+        assert (dy.route, dy.copied_bytes) == ("blas", y.nbytes)
+        assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((24, 300, 20), dtype, device))
 
 
 def test_interleaved_matrices_are_not_taken_for_one_span():

@@ -124,9 +124,14 @@ double finishing_cost(const Plan& plan, const Target& target) {
 double packing_cost(const Packing& packing, Dtype dtype, const Target& target) {
   const Axes<2>& axes = packing.axes;
   const int64_t width = size_of(dtype);
-  const int64_t spacing = least_stride(axes, 0);
   const auto line_bytes = static_cast<double>(first(axes).size * width);
-  // The copy has three kernels: for whole lines, for tiles that it transposes, and for single elements.
+  if (!target.cuda) {
+    const bool in_order = first(axes).stride[0] <= 1 && first(axes).stride[1] == 1 && line_bytes >= 32;
+    const double slowdown = in_order ? 1 + 32 / line_bytes : is_half(dtype) ? 2 : 1.4;
+    return stream_cost(static_cast<double>((count(axes) + packing.elements) * width) * slowdown, target);
+  }
+  const int64_t spacing = least_stride(axes, 0);
+  // The GPU's copy has three kernels: for whole lines, for tiles that it transposes, and for single elements.
   const bool lines = first(axes).stride[0] == 1 && line_bytes >= 32;
   const auto nearest = std::find_if(axes.begin(), axes.end(), [&](const auto& a) { return a.stride[0] == spacing; });
   const bool tiles = nearest != axes.end() && std::min(count(Axes<2>(axes.begin(), nearest)), nearest->size) >= 24;
@@ -150,7 +155,7 @@ double blas_cost(const Plan& plan, const std::array<Matrix, 3>& matrices, const 
   for (int operand : {A, B, C}) {
     alignment = std::min(alignment, line_alignment(core, operand, matrices[operand]));
     const int64_t width = size_of(operand == C && plan.partials != 0 ? accumulator(core.dtype) : core.dtype);
-    const int passes = operand == C && !plan.steps.empty() ? 2 : 1;
+    const int passes = target.cuda && operand == C && !plan.steps.empty() ? 2 : 1;
     // A shared matrix saves cuBLAS next to nothing.
     bytes += (target.cuda ? batch : matrices_read(core.batch, operand)) *
              static_cast<double>(elements[operand] * width * passes);

@@ -94,9 +94,10 @@ class Search {
     for (unsigned packs = 0; packs < 8; ++packs) {
       try_packing(packs, false);
       // BLAS conjugates only what it also transposes, and a result stored the other way round changes which that is.
+      // On the CPU that measured slower than the copy.
       const bool conjugates =
           (product_.conj[A] && (packs >> A & 1) == 0) || (product_.conj[B] && (packs >> B & 1) == 0);
-      if (conjugates && (packs >> C & 1) != 0) try_packing(packs, true);
+      if (target_.cuda && conjugates && (packs >> C & 1) != 0) try_packing(packs, true);
     }
     return best_;
   }
