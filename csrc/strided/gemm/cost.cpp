@@ -15,42 +15,50 @@ struct BlasKind {
   double latency;             // nanoseconds for each term of a block's sum
   double memory_factor;       // over the time of a plain copy
   double tiles_to_fill;       // for each multiprocessor
+  double slowdown = 1;
 };
 
-// A single matrix and a batch get different kernels.
-using BlasKinds = std::array<BlasKind, 2>;
-constexpr BlasKinds kVector{{{16, 3.1, 0.62, 0.0094, 2.7, 0.94, 0.71}, {16, 2.9, 0.72, 0.013, 0.83, 1.1, 0.59}}};
-constexpr BlasKinds kConjugateVector{{{64, 2.7, 21, 0.42, 5.1, 0.96, 0.78}, {64, 2.7, 21, 0.42, 5.1, 0.96, 0.78}}};
-constexpr BlasKinds kAlignedHalf{{{64, 2.5, 2.2, 0.012, 2.2, 0.87, 0.15}, {64, 2.8, 2.6, 0.0099, 1.1, 0.75, 0.21}}};
-constexpr BlasKinds kSmallHalf{{{16, 3.1, 1.2, 0.0094, 6.8, 0.74, 1.4}, {16, 3.1, 1.2, 0.0094, 6.8, 0.74, 1.4}}};
-constexpr BlasKinds kEvenHalf{{{64, 3.2, 3.4, 0.064, 5, 1.4, 0.33}, {64, 3, 1.9, 0.014, 2.3, 1.8, 0.4}}};
-constexpr BlasKinds kOddHalf{{{64, 4.4, 3.6, 0.11, 2.8, 1.6, 0.24}, {64, 3.1, 4.3, 0.039, 7.3, 2.5, 0.4}}};
-constexpr BlasKinds kFloat{{{32, 3.6, 0.92, 0.047, 8.8, 1.1, 1.1}, {32, 2.7, 1.5, 0.043, 18, 0.54, 2.3}}};
-constexpr BlasKinds kNarrowFloat{{{32, 4.2, 1, 0.095, 9.2, 0.99, 0.48}, {32, 2.8, 1.7, 0.058, 9.1, 0.54, 2.8}}};
-constexpr BlasKinds kDouble{{{32, 3.6, 2.4, 0.041, 6.8, 1.1, 0.28}, {32, 3, 3, 0.047, 5.2, 0.72, 0.49}}};
-constexpr BlasKinds kComplexFloat{{{32, 3.4, 2, 0.15, 9.6, 0.85, 1.8}, {32, 3, 2.9, 0.15, 16, 0.65, 1.3}}};
-constexpr BlasKinds kComplexDouble{{{16, 3.9, 1.7, 0.031, 3.4, 1.1, 0.6}, {16, 4.4, 2.1, 0.032, 1.9, 0.92, 0.54}}};
-
-const BlasKinds& kinds_of(const Product& core, int alignment) {
-  const int64_t shorter = std::min(count(core.m), count(core.n));
-  if (shorter == 1) {
-    if (count(core.batch) == 1 || !(core.conj[A] || core.conj[B])) return kVector;
-    // A conjugate keeps a batch from the matrix-vector kernels, and in complex128 it gets a very large tile.
-    if (core.dtype == Dtype::c128) return kConjugateVector;
+BlasKind half_kind(const Product& core, int alignment) {
+  const bool single = count(core.batch) == 1;
+  // cuBLAS keeps its fastest tensor-core kernels for lines that start and end on 16 bytes. They take no pointer arrays.
+  if (alignment == kVectorBytes) {
+    return single ? BlasKind{64, 2.5, 2.2, 0.012, 2.2, 0.87, 0.15}
+                  : BlasKind{64, 2.8, 2.6, 0.0099, 1.1, 0.75, 0.21, core.batch.size() > 1 ? 1.4 : 1};
   }
-  if (core.dtype == Dtype::f32) return shorter <= 16 ? kNarrowFloat : kFloat;
-  if (core.dtype == Dtype::f64) return kDouble;
-  if (is_complex(core.dtype)) return core.dtype == Dtype::c64 ? kComplexFloat : kComplexDouble;
-  // cuBLAS keeps its fastest tensor-core kernels for lines that start and end on 16 bytes.
-  if (alignment == kVectorBytes) return kAlignedHalf;
-  if (std::max(count(core.m), count(core.n)) <= 16 && count(core.batch) > 1) return kSmallHalf;
-  return alignment >= 4 ? kEvenHalf : kOddHalf;
+  if (!single && std::max(count(core.m), count(core.n)) <= 16) return {16, 3.1, 1.2, 0.0094, 6.8, 0.74, 1.4};
+  if (alignment >= 4)
+    return single ? BlasKind{64, 3.2, 3.4, 0.064, 5, 1.4, 0.33} : BlasKind{64, 3, 1.9, 0.014, 2.3, 1.8, 0.4};
+  return single ? BlasKind{64, 4.4, 3.6, 0.11, 2.8, 1.6, 0.24} : BlasKind{64, 3.1, 4.3, 0.039, 7.3, 2.5, 0.4};
 }
 
-double slowdown_of(const Product& core, const BlasKinds& kinds, int alignment) {
-  // The fastest half kernels take no pointer arrays.
-  if (&kinds == &kAlignedHalf) return core.batch.size() > 1 ? 1.4 : 1;
-  // These two sometimes get a far slower kernel than is usual for them.
+// A single matrix and a batch get different kernels.
+BlasKind kind_of(const Product& core, int alignment, const Target& target) {
+  const bool single = count(core.batch) == 1;
+  const int64_t shorter = std::min(count(core.m), count(core.n));
+  if (shorter == 1) {
+    if (single) return {16, 3.1, 0.62, 0.0094, 2.7, 0.94, 0.71};
+    if (!core.conj[A] && !core.conj[B]) return {16, 2.9, 0.72, 0.013, 0.83, 1.1, 0.59};
+    // A conjugate keeps a batch from the matrix-vector kernels, and in complex128 it gets a very large tile.
+    if (core.dtype == Dtype::c128) return {64, 2.7, 21, 0.42, 5.1, 0.96, 0.78};
+  }
+  if (is_half(core.dtype)) return half_kind(core, alignment);
+  if (core.dtype == Dtype::f64)
+    return single ? BlasKind{32, 3.6, 2.4, 0.041, 6.8, 1.1, 0.28} : BlasKind{32, 3, 3, 0.047, 5.2, 0.72, 0.49};
+  if (core.dtype == Dtype::c64)
+    return single ? BlasKind{32, 3.4, 2, 0.15, 9.6, 0.85, 1.8} : BlasKind{32, 3, 2.9, 0.15, 16, 0.65, 1.3};
+  if (core.dtype == Dtype::c128)
+    return single ? BlasKind{16, 3.9, 1.7, 0.031, 3.4, 1.1, 0.6} : BlasKind{16, 4.4, 2.1, 0.032, 1.9, 0.92, 0.54};
+  const auto term = [&](double without_tf32) { return target.tf32 ? 0.01 : without_tf32; };
+  if (shorter <= 16) {
+    return single ? BlasKind{32, 4.2, 1, term(0.095), 9.2, 0.99, 0.48}
+                  : BlasKind{32, 2.8, 1.7, term(0.058), 9.1, 0.54, 2.8};
+  }
+  return single ? BlasKind{32, 3.6, 0.92, term(0.047), 8.8, 1.1, 1.1}
+                : BlasKind{32, 2.7, 1.5, term(0.043), 18, 0.54, 2.3};
+}
+
+// These sometimes get a far slower kernel than is usual for their kind.
+double risk_of(const Product& core, int alignment) {
   if (is_half(core.dtype) && alignment < kVectorBytes) return 1.1;
   return core.dtype == Dtype::c128 && std::max(count(core.m), count(core.n)) <= 16 ? 1.25 : 1;
 }
@@ -168,18 +176,16 @@ double blas_cost(const Plan& plan, const std::array<Matrix, 3>& matrices, const 
     return kLaunch + batch * (0.3 + flops / rate) + 0.5 * memory;
   }
 
-  const BlasKinds& kinds = kinds_of(core, alignment);
-  const BlasKind& kind = kinds[batch > 1 ? 1 : 0];
-  const bool tf32 = target.tf32 && (&kinds == &kFloat || &kinds == &kNarrowFloat);
+  const BlasKind kind = kind_of(core, alignment, target);
   const double tiles = batch * static_cast<double>(ceil_div(m, kind.side) * ceil_div(n, kind.side));
-  const double compute = tiles * (kind.per_tile + static_cast<double>(k) * (tf32 ? 0.01 : kind.per_term)) / 1000;
+  const double compute = tiles * (kind.per_tile + static_cast<double>(k) * kind.per_term) / 1000;
   const auto pieces = static_cast<double>(pieces_of_sum(core));
   const double busy = std::min(1.0, tiles * pieces / (kind.tiles_to_fill * target.processors));
   const double moving = memory * kind.memory_factor;
   const double waiting = kind.latency * static_cast<double>(k) / pieces / 1000;
   const double running = (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
   const double pointer_arrays = core.batch.size() > 1 ? 1.5 : 0;
-  return kind.start + pointer_arrays + waiting + slowdown_of(core, kinds, alignment) * running;
+  return kind.start + pointer_arrays + waiting + kind.slowdown * risk_of(core, alignment) * running;
 }
 
 }  // namespace strided::gemm
