@@ -7,22 +7,21 @@
 
 namespace strided {
 
-// T has 4, 8 or 16 bytes. Before compute capability 8.0 this is an ordinary copy.
+// T has 4, 8 or 16 bytes. Before compute capability 8.0 this is an ordinary copy. It goes through the L1 cache, since
+// values that every block reads would otherwise all be asked of one slice of the L2 cache.
 template <class T>
 STRIDED_INLINE void copy_async(T* shared, const T* global) {
-  __pipeline_memcpy_async(shared, global, sizeof(T));
-}
-
-// The same, through the L1 cache, which a copy of 16 bytes otherwise passes by. Values that every block reads would
-// all be asked of one slice of the L2 cache.
-template <class T>
-STRIDED_INLINE void copy_async_cached(T* shared, const T* global) {
 #if __CUDA_ARCH__ >= 800
   const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(sizeof(T)) : "memory");
 #else
-  copy_async(shared, global);
+  *shared = *global;
 #endif
+}
+
+// A whole vector of a stream passes that cache by.
+STRIDED_INLINE void copy_async(uint4* shared, const uint4* global) {
+  __pipeline_memcpy_async(shared, global, kVectorBytes);
 }
 
 // Waits for this thread's copies. Other threads see them after a barrier.
