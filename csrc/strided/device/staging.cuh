@@ -132,8 +132,7 @@ STRIDED_INLINE int head_of(const T* start, int elements) {
 template <class T>
 STRIDED_INLINE void stage_unchanged(T* shared, const T* global, const Staged& s, const Portion& p, const Walk& walk) {
   constexpr int V = kPerVector<T>;
-  if (!walk.span)
-    return walk.for_each(s, p, [&](int slot, int64_t at) { copy_async(shared + slot, global + at); });
+  if (!walk.span) return walk.for_each(s, p, [&](int slot, int64_t at) { copy_async(shared + slot, global + at); });
   const T* start = global + s.batch(p.first_item)[0];
   const int vectors = s.padding == 0 && head_of(start, 1) == 0 ? walk.elements / V : 0;
 #pragma unroll 1
