@@ -89,6 +89,7 @@ for routes, layouts in (
     ("auto", ("plain", "transposed", "misaligned", "stepped")),
     ("kernels", ("plain", "heads", "transposed", "misaligned")),
     ("mma", ("plain", "heads")),
+    ("fma", ("transposed", "stepped")),
     ("vendor", ("heads",)),
     ("reference", ("plain",)),
 ):

@@ -57,6 +57,22 @@ def test_tiles(shapes, routes):
 @pytest.mark.parametrize(
     "shapes",
     [
+        ((203, 151), (151, 277)),
+        ((301, 1, 7, 5), (1, 67, 5, 3)),
+        ((1, 3, 37, 45), (201, 3, 45, 7)),
+        ((5, 1, 9, 11, 6), (1, 37, 1, 6, 2)),
+        ((2, 5, 70001), (2, 70001, 7)),
+        ((90001, 5, 3), (90001, 3, 6)),
+    ],
+    ids=str,
+)
+def test_boxes(shapes):
+    check(shapes, FLOATING, "fma", "fma", one_pass=False)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
         ((12, 12, 197, 64), (12, 12, 64, 197)),
         ((300, 4, 49, 32), (300, 4, 32, 49)),
         ((450, 100, 60), (450, 60, 70)),
@@ -80,7 +96,7 @@ def test_one_pass_over_small_matrices(shapes):
     check(shapes, [torch.float32, torch.float64], "kernels", "tiny", one_pass=True)
 
 
-@pytest.mark.parametrize("routes", ["auto", "kernels", "mma"])
+@pytest.mark.parametrize("routes", ["auto", "kernels", "mma", "fma"])
 @pytest.mark.parametrize(("m", "k", "n"), [(20001, 64, 64), (3000, 40, 201), (100, 70, 99), (300, 200, 333)])
 def test_bias_and_addend(routes, m, k, n):
     layouts = itertools.cycle(LAYOUTS)
