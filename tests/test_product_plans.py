@@ -67,7 +67,7 @@ def test_a_batch_that_does_not_collapse_uses_pointer_arrays():
     ("x", "y", "routes"),
     [
         ((10**6, 3, 3), (10**6, 3, 3), ["tiny", "tiny", "tiny"]),
-        ((64, 3, 10**5), (64, 10**5, 3), ["dots", "tiny", "tiny"]),
+        ((8, 3, 10**5), (8, 10**5, 3), ["dots", "fma", "fma"]),
         ((10**5, 1, 512), (10**5, 512, 1), ["dots", "tiny", "tiny"]),
     ],
 )
@@ -99,8 +99,7 @@ def test_tiles_run_over_several_axes_of_m_n_and_k():
 
 @pytest.mark.parametrize("dtype", [F32, torch.float64, torch.complex64], ids=str)
 def test_short_axes_that_blas_cannot_address_are_gathered_where_they_lie(dtype):
-    with torchops.routes("fma"):
-        explanation = plan(meta(9000, 1, 10, 6, dtype=dtype), meta(1, 80, 6, 3, dtype=dtype))
+    explanation = plan(meta(9000, 1, 10, 6, dtype=dtype), meta(1, 80, 6, 3, dtype=dtype))
     assert ([step.route for step in explanation.steps], explanation.copied_bytes) == (["fma"] * 3, 0)
     assert "k=9000x10" in explanation["dy"].detail
 
@@ -139,7 +138,7 @@ def test_a_small_gradient_is_turned_in_place_of_conjugating_a_large_operand(devi
 
 
 def test_interleaved_matrices_are_not_taken_for_one_span():
-    x, y = meta(2000, 16, 60, 51, dtype=F32), meta(2000, 1, 51, 4, dtype=F32)
+    x, y = meta(2000, 16, 60, 27, dtype=F32), meta(2000, 1, 27, 4, dtype=F32)
     assert plan(x, y)["dy"].detail == "in the same kernel"
     assert plan(x.transpose(1, 2), y)["dy"].detail != "in the same kernel"
 

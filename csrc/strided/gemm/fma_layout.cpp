@@ -59,7 +59,6 @@ Layout::Layout(const Plan& plan) : m(plan.core.m, plan.rows), n(plan.core.n, pla
   k = Cut(plan.core.k, std::max(1, 18 * plan.lanes / (m_pitch + n_pitch)));
   slices = std::clamp(plan.lanes / (down * across), 1, static_cast<int>(ceil_div(k.extent, 4)));
   stage_elements = std::max(k.extent * (m_pitch + n_pitch), slices * down * kSquare * n_pitch);
-  stage_elements = static_cast<int>(round_up(stage_elements, vector));
   tiles = count(plan.core.batch) * count(m.outside) * count(n.outside);
   steps = count(k.outside);
   walks = {Walk(k, m, A, plan.lanes), Walk(k, n, B, plan.lanes), Walk(m, n, C, plan.lanes)};

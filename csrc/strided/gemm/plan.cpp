@@ -32,7 +32,9 @@ std::optional<Plan> plan_fastest(const Product& p, const Target& target, const S
   if (!blas || !blas->direct || !blas->aligned || std::min(count(blas->core.m), count(blas->core.n)) < 64)
     ours = faster(faster(ours, plan_small(p, target)), faster(plan_mma(p, target), plan_wgmma(p, target)));
   // A direct call is what torch makes, so a kernel of ours has to beat it by more than the estimates' usual error.
-  return ours && (!blas || ours->microseconds < blas->microseconds * (blas->direct ? 0.9 : 1)) ? ours : blas;
+  const double to_beat = blas ? blas->microseconds * (blas->direct ? 0.9 : 1) : HUGE_VAL;
+  ours = faster(ours, plan_fma(p, target, ours ? std::min(ours->microseconds, to_beat) : to_beat));
+  return ours && ours->microseconds < to_beat ? ours : blas;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Chooses how to compute a Product. Planning is a pure function and needs no GPU.
 #pragma once
 
+#include <cmath>
 #include <optional>
 
 #include "strided/gemm/hopper/blocking.h"
@@ -125,7 +126,7 @@ Summary summarize(const Plan& plan, const std::array<const char*, 3>& names, con
 std::optional<Plan> plan_blas(const Product& product, const Target& target, const Sharing& sharing);
 std::optional<Plan> plan_mma(const Product& product, const Target& target);
 std::optional<Plan> plan_wgmma(const Product& product, const Target& target);
-std::optional<Plan> plan_fma(const Product& product, const Target& target);
+std::optional<Plan> plan_fma(const Product& product, const Target& target, double to_beat = HUGE_VAL);
 std::optional<Plan> plan_compact(const Product& product, const Target& target);
 std::optional<Plan> plan_tiny(Product product, const Target& target);
 std::optional<Plan> plan_dots(Product product, const Target& target);

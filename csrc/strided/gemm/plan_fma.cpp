@@ -11,10 +11,15 @@ using namespace boxes;
 // What the driver keeps for each block.
 constexpr int kFixedSharedBytes = 1024;
 
+// The estimate errs more than the other routes' do, so it is stated this much higher.
+constexpr double kCaution = 1.25;
+
 // A warp's cycles for one term of its squares.
 double term_cycles(Dtype dtype) {
   return dtype == Dtype::c128 ? 31 : dtype == Dtype::c64 ? 16 : dtype == Dtype::f64 ? 6.9 : 5.3;
 }
+
+double time_of(double cycles, double bytes, const Target& target) { return 1 + kernel_cost(cycles, bytes, target); }
 
 // The pieces of memory of this many elements that the first warp touches in a turn.
 double pieces_touched(const Walk& walk, int64_t elements) {
@@ -59,7 +64,13 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const double cycles = static_cast<double>(ceil_div(jobs, target.processors)) * busy +
                         static_cast<double>(ceil_div(jobs, plan.items)) * waiting;
   const double wasted = static_cast<double>(jobs) * (steps * (a.wasted_bytes + b.wasted_bytes) + c.wasted_bytes);
-  return 1 + kernel_cost(cycles, bytes_moved(p, {}) + wasted, target) + finishing_cost(plan, target);
+  return kCaution * (time_of(cycles, bytes_moved(p, {}) + wasted, target) + finishing_cost(plan, target));
+}
+
+// No box can be estimated at less.
+double least_estimate(const Product& p, const Target& target) {
+  const double terms = static_cast<double>(p.outputs()) * static_cast<double>(count(p.k)) / (32 * kSquare * kSquare);
+  return kCaution * time_of(terms * term_cycles(p.dtype) / target.processors, bytes_moved(p, {}), target);
 }
 
 void consider(Plan plan, const Target& target, std::optional<Plan>& best) {
@@ -72,9 +83,7 @@ void consider(Plan plan, const Target& target, std::optional<Plan>& best) {
   const int64_t resident =
       std::clamp<int64_t>(target.shared_bytes / shared, 1, resident_blocks(width) * most_threads(width) / plan.lanes);
   const int64_t blocks = resident * target.processors;
-  const int64_t parts = std::min({blocks / whole.tiles, whole.steps / 2, kPartialBytes / (width * p.outputs())});
-  plan.terms = ceil_div(whole.steps, std::max<int64_t>(parts, 1));
-  if (plan.terms < whole.steps) use_partials(plan, ceil_div(whole.steps, plan.terms));
+  split_slices(plan, whole.steps, blocks / whole.tiles, 2);
   const int64_t jobs = whole.tiles * std::max<int64_t>(plan.partials, 1);
   plan.items = static_cast<int>(std::min(jobs, blocks));
   if (ceil_div(jobs, plan.items) > INT32_MAX / 2 / plan.terms) return;
@@ -103,10 +112,11 @@ void consider_boxes(Plan plan, const Target& target, std::optional<Plan>& best) 
 
 }  // namespace
 
-std::optional<Plan> plan_fma(const Product& product, const Target& target) {
+std::optional<Plan> plan_fma(const Product& product, const Target& target, double to_beat) {
   if (!target.cuda || std::max({product.m.size(), product.n.size(), product.k.size()}) > 3) return std::nullopt;
   const auto rank = [](const Axes<3>& group) { return std::max<size_t>(group.size(), 1); };
   if (product.batch.size() + rank(product.m) + rank(product.n) >= kMaxRank) return std::nullopt;
+  if (least_estimate(product, target) >= to_beat) return std::nullopt;
   std::optional<Plan> best;
   for_each_choice(product, [&](size_t m, size_t n, size_t k) {
     Plan plan;

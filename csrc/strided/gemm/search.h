@@ -51,10 +51,10 @@ inline void keep_faster(std::optional<Plan>& best, const Plan& plan) {
   if (!best || plan.microseconds < best->microseconds) best = plan;
 }
 
-// Splits a tensor-core route's sum of `slices` so that each tile gives work to up to `blocks` blocks.
-inline void split_slices(Plan& plan, int64_t slices, int64_t blocks) {
-  const int64_t parts = std::max<int64_t>(1, std::min({blocks, slices / 8, kPartialBytes / (4 * plan.core.outputs())}));
-  plan.terms = ceil_div(slices, parts);
+// Splits a sum of `slices` so that each tile gives work to up to `workers`, which take at least `least` slices each.
+inline void split_slices(Plan& plan, int64_t slices, int64_t workers, int64_t least = 8) {
+  const int64_t room = kPartialBytes / (size_of(accumulator(plan.core.dtype)) * plan.core.outputs());
+  plan.terms = ceil_div(slices, std::max<int64_t>(1, std::min({workers, slices / least, room})));
   if (plan.terms < slices) use_partials(plan, ceil_div(slices, plan.terms));
 }
 
