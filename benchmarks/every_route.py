@@ -89,14 +89,16 @@ for routes, layouts in (
     ("auto", ("plain", "transposed", "misaligned", "stepped")),
     ("kernels", ("plain", "heads", "transposed", "misaligned")),
     ("mma", ("plain", "heads")),
+    ("warp", ("plain", "transposed", "misaligned")),
     ("fma", ("transposed", "stepped")),
     ("vendor", ("heads",)),
     ("reference", ("plain",)),
 ):
     with torchops.routes(routes):
         for layout in layouts:
-            for a, b in PRODUCTS[: -1 if routes == "reference" else None]:
-                for dtype in (w.BF16, w.F32, *([torch.complex128] if layout == "transposed" else [])):
+            wide = w.F64 if routes == "warp" else w.F32
+            for a, b in PRODUCTS[: -1 if routes in ("warp", "fma", "reference") else None]:
+                for dtype in (w.BF16, wide, *([torch.complex128] if layout == "transposed" else [])):
                     run(w.product("", a, b, dtype), layout)
             run(w.affine("", 3001, 40, 72, w.BF16), layout)
             if routes in ("auto", "reference"):

@@ -72,6 +72,15 @@ def test_offsets_past_2_to_the_31(routes):
 
 @pytest.mark.cuda
 @pytest.mark.large
+def test_a_warp_reaches_offsets_just_under_2_to_the_31():
+    x, y = make((2**23 - 8, 16, 1), torch.float16, "cuda"), make((2**23 - 8, 1, 16), torch.float16, "cuda")
+    with torchops.routes("warp"):
+        assert torchops.explain("matmul", x, y, quiet=True)["out"].route == "warp"
+        assert torch.equal(torchops.matmul(x, y), x * y)
+
+
+@pytest.mark.cuda
+@pytest.mark.large
 def test_a_broadcast_operand_is_not_expanded():
     x, y = make((4096, 256, 1, 100), torch.float32, "cuda"), make((256, 100, 100), torch.float32, "cuda")
     grad = torch.randn_like(x)

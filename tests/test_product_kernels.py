@@ -70,6 +70,24 @@ def test_boxes(shapes):
     check(shapes, FLOATING, "fma", "fma", one_pass=False)
 
 
+@pytest.mark.parametrize("dtype", [*HALF, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((9001, 12, 16), (9001, 16, 12)),
+        ((301, 4, 7, 9), (301, 4, 9, 5)),
+        ((700, 3, 32, 24), (700, 3, 24, 4)),
+        ((1200, 49, 2), (1200, 2, 62)),
+        ((1, 3, 36, 20), (801, 3, 20, 52)),
+        ((5, 1, 9, 11, 6), (1, 37, 1, 6, 2)),
+        ((2, 5, 7001), (2, 7001, 18)),
+    ],
+    ids=str,
+)
+def test_a_warp_to_a_tile(shapes, dtype):
+    check(shapes, [dtype], "warp", "warp", one_pass=False)
+
+
 @pytest.mark.parametrize(
     "shapes",
     [
@@ -96,7 +114,7 @@ def test_one_pass_over_small_matrices(shapes):
     check(shapes, [torch.float32, torch.float64], "kernels", "tiny", one_pass=True)
 
 
-@pytest.mark.parametrize("routes", ["auto", "kernels", "mma", "fma"])
+@pytest.mark.parametrize("routes", ["auto", "kernels", "mma", "warp", "fma"])
 @pytest.mark.parametrize(("m", "k", "n"), [(20001, 64, 64), (3000, 40, 201), (100, 70, 99), (300, 200, 333)])
 def test_bias_and_addend(routes, m, k, n):
     layouts = itertools.cycle(LAYOUTS)

@@ -137,6 +137,18 @@ def test_a_small_gradient_is_turned_in_place_of_conjugating_a_large_operand(devi
         assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((24, 300, 20), dtype, device))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_small_half_matrices_get_a_warp_each(dtype):
+    explanation = plan(meta(3000, 12, 4, 12, dtype=dtype).transpose(1, 2), meta(3000, 4, 12, 16, dtype=dtype))
+    assert ([step.route for step in explanation.steps], explanation.copied_bytes) == (["warp"] * 3, 0)
+
+
+def test_the_warp_route_leaves_offsets_past_2_to_the_31_to_others():
+    with torchops.routes("warp"):
+        routes = [plan(meta(items, 16, 16), meta(items, 16, 16))["out"].route for items in (2**23 - 8, 2**23 + 8)]
+    assert routes == ["warp", "blas"]
+
+
 def test_interleaved_matrices_are_not_taken_for_one_span():
     x, y = meta(2000, 16, 60, 27, dtype=F32), meta(2000, 1, 27, 4, dtype=F32)
     assert plan(x, y)["dy"].detail == "in the same kernel"

@@ -23,6 +23,7 @@ enum class Routes : uint8_t {
   vendor,    // BLAS wherever it can express the problem
   kernels,   // our kernels wherever they can
   mma,       // the mma route wherever it can, as on a GPU that has no wgmma
+  warp,      // the warp route wherever it can
   fma,       // the fma route wherever it can
   reference  // only the plain route
 };

@@ -33,6 +33,8 @@ struct Cuda final : ProductBackend {
         return run_mma(plan, operands, stream);
       case Route::wgmma:
         return run_wgmma(plan, operands, stream);
+      case Route::warp:
+        return run_warp(plan, operands, stream);
       case Route::fma:
         return run_fma(plan, operands, stream);
       case Route::compact:

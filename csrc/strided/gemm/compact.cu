@@ -5,31 +5,6 @@
 namespace strided::gemm {
 namespace {
 
-// An Indexer in 32 bits, and with no loop.
-template <int kCapacity>
-struct ShortNest {
-  Divisor32 size[kCapacity];
-  int stride[kCapacity][3] = {};
-
-  explicit ShortNest(const Axes<3>& axes) {
-    for (size_t d = 0; d < axes.size(); ++d) {
-      size[d] = Divisor32(axes[d].size);
-      std::copy(axes[d].stride.begin(), axes[d].stride.end(), stride[d]);
-    }
-  }
-
-  template <int kRank>
-  STRIDED_INLINE uint3 offsets(unsigned position) const {
-    uint3 at{};
-#pragma unroll
-    for (int d = 0; d < kRank; ++d) {
-      const unsigned index = d + 1 < kRank ? size[d].split(position) : position;
-      at = {at.x + index * stride[d][A], at.y + index * stride[d][B], at.z + index * stride[d][C]};
-    }
-    return at;
-  }
-};
-
 template <class T>
 struct Part {
   Typed<T> io;

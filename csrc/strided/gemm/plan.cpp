@@ -29,8 +29,10 @@ std::optional<Plan> plan_fastest(const Product& p, const Target& target, const S
   std::optional<Plan> blas = plan_blas(p, target, sharing);
   std::optional<Plan> ours = plan_compact(p, target);
   // cuBLAS is at its best on aligned matrices that fill its tiles, unless they are so small that only its start counts.
-  if (!blas || !blas->direct || !blas->aligned || std::min(count(blas->core.m), count(blas->core.n)) < 64)
-    ours = faster(faster(ours, plan_small(p, target)), faster(plan_mma(p, target), plan_wgmma(p, target)));
+  if (!blas || !blas->direct || !blas->aligned || std::min(count(blas->core.m), count(blas->core.n)) < 64) {
+    for (const auto planner : {plan_small, plan_mma, plan_wgmma, plan_warp})
+      ours = faster(std::move(ours), planner(p, target));
+  }
   // A direct call is what torch makes, so a kernel of ours has to beat it by more than the estimates' usual error.
   const double to_beat = blas ? blas->microseconds * (blas->direct ? 0.9 : 1) : HUGE_VAL;
   ours = faster(ours, plan_fma(p, target, ours ? std::min(ours->microseconds, to_beat) : to_beat));
@@ -43,6 +45,7 @@ Plan plan(Product product, const Target& target, const Sharing& sharing) {
   product.collapse_axes();
   std::optional<Plan> chosen;
   if (target.routes == Routes::all) chosen = plan_fastest(product, target, sharing);
+  if (target.routes == Routes::warp) chosen = plan_warp(product, target);
   if (target.routes == Routes::fma) chosen = plan_fma(product, target);
   if (target.routes == Routes::kernels) chosen = plan_wgmma(product, target);
   if (target.routes == Routes::mma || (target.routes == Routes::kernels && !chosen)) chosen = plan_mma(product, target);

@@ -15,13 +15,14 @@ enum class Route : uint8_t {
   dots,       // a small result and a long sum, accumulated in registers
   mma,        // half types on the tensor cores, at any alignment and with a sum over several axes
   wgmma,      // the same for larger matrices, with Hopper's instructions; tiles also cross M and N axes
+  warp,       // half types and fp64 on the tensor cores, with a warp to each small tile
   fma,        // any type on any strides, with several axes in each group, gathered an element at a time
   compact,    // a product so small that it costs only its launch
   reference,  // one thread per element of the result
 };
 
 inline const char* name_of(Route route) {
-  constexpr const char* kNames[] = {"blas", "tiny", "dots", "mma", "wgmma", "fma", "compact", "reference"};
+  constexpr const char* kNames[] = {"blas", "tiny", "dots", "mma", "wgmma", "warp", "fma", "compact", "reference"};
   return kNames[static_cast<int>(route)];
 }
 
@@ -65,6 +66,7 @@ struct Plan {
   // dots: `lanes` threads share `terms` terms of such a square.
   // mma: a block takes a square of side `tile`, over `terms` slices of the sum.
   // wgmma: `items` blocks take tiles of 128 rows by `tile` columns in turn, each over `terms` slices.
+  // warp: a warp takes a tile of `rows` by `tile`, over `terms` slices.
   // fma: `items` blocks of `lanes` threads take boxes of up to `rows` by `tile` in turn, each over `terms` steps.
   // compact: `lanes` threads share a sum, with those of `items` outputs interleaved; outputs are taken in `order`.
   int items = 1, rows = 1, tile = 1, lanes = 1;
@@ -126,6 +128,7 @@ Summary summarize(const Plan& plan, const std::array<const char*, 3>& names, con
 std::optional<Plan> plan_blas(const Product& product, const Target& target, const Sharing& sharing);
 std::optional<Plan> plan_mma(const Product& product, const Target& target);
 std::optional<Plan> plan_wgmma(const Product& product, const Target& target);
+std::optional<Plan> plan_warp(const Product& product, const Target& target);
 std::optional<Plan> plan_fma(const Product& product, const Target& target, double to_beat = HUGE_VAL);
 std::optional<Plan> plan_compact(const Product& product, const Target& target);
 std::optional<Plan> plan_tiny(Product product, const Target& target);

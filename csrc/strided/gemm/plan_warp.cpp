@@ -1,0 +1,138 @@
+// Plans for the warp route: the axes that form its matrices, and the shape of a tile.
+#include "strided/gemm/cost.h"
+#include "strided/gemm/search.h"
+#include "strided/gemm/warp.h"
+
+namespace strided::gemm {
+namespace {
+
+using namespace warp;
+
+// Whether an operand can be moved `width` elements at a time along the first of these axes.
+bool takes_vectors(const Product& p, const Axes<3>& along, const Axes<3>& across, int operand, int width) {
+  int64_t steps = first(along).size;
+  for (const auto& axis : join(join(rest(along), across), p.batch)) steps |= axis.stride[operand];
+  return first(along).stride[operand] == 1 && steps % width == 0 && p.alignment[operand] >= width * size_of(p.dtype);
+}
+
+Fetch fetch_of(const Product& p, const Axes<3>& lines, int operand) {
+  if (is_half(p.dtype) && takes_vectors(p, p.k, lines, operand, 4)) return Fetch::terms;
+  return takes_vectors(p, lines, p.k, operand, 2) ? Fetch::lines : Fetch::single;
+}
+
+// Roughly how many cache lines one slice of a tile touches in an operand.
+double lines_touched(Axis<1> inner, Axis<1> outer, int64_t width) {
+  if (inner.size == 1 || (outer.size > 1 && outer.stride[0] < inner.stride[0])) std::swap(inner, outer);
+  const auto along = [&](const Axis<1>& axis, double each) {
+    return each +
+           static_cast<double>(axis.size - 1) * std::min(each, static_cast<double>(axis.stride[0] * width) / 128);
+  };
+  return along(outer, along(inner, 1));
+}
+
+// A multiprocessor's cycles for a warp's start, a load, a cache line and a store; a warp's wait for a slice; and the
+// weights of the operands' bytes, of the sectors that tiles share, and of a thousand partial sums.
+struct Kind {
+  double job, load, line, store, wait, bytes, shared_bytes, partials;
+};
+
+double estimate(const Plan& plan, const Target& target) {
+  const Product& p = plan.core;
+  const Layout layout(plan);
+  const Kind kind = is_half(p.dtype) ? Kind{44, 2.2, 0.36, 8.3, 1100, 1.3, 1.2, 0.9}
+                                     : Kind{56, 2.9, 0.89, 12.5, 1540, 1.04, 0.72, 2.7};
+  const auto loading = [&](int operand, const Axes<3>& lines, int side) {
+    const Fetch fetch = layout.fetch.at(operand);
+    const int loads = side / kSide * (fetch == Fetch::terms ? 2 : fetch == Fetch::lines ? 4 : 8);
+    const auto cut = [&](const Axis<3>& axis, int64_t most) {
+      return Axis<1>{std::min(axis.size, most), {axis.stride.at(operand)}};
+    };
+    return kind.load * loads +
+           kind.line * lines_touched(cut(first(lines), side), cut(first(p.k), kSide), size_of(p.dtype));
+  };
+  const int64_t in_a_row_of_squares = std::min<int64_t>(count(p.m), kSide) * layout.stores_per_row;
+  const auto stores = static_cast<double>(ceil_div(plan.rows, kSide) * ceil_div(in_a_row_of_squares, 32));
+  const auto slices = static_cast<double>(plan.terms);
+  const double job =
+      kind.job + slices * (loading(A, p.m, plan.rows) + loading(B, p.n, plan.tile)) + kind.store * stores;
+  const double cycles = job * static_cast<double>(layout.jobs) / target.processors + kind.wait * slices + 250 * stores;
+  const double bytes = bytes_moved(p, p.batch);
+  const double time =
+      kernel_cost(cycles, kind.bytes * bytes + kind.shared_bytes * (bytes_moved(p, {}) - bytes), target) - 2.2;
+  // The estimate errs more than the other routes' do, so it is stated this much higher.
+  constexpr double kCaution = 1.2;
+  return kCaution * (time + finishing_cost(plan, target) + kind.partials * static_cast<double>(plan.partials) / 1000);
+}
+
+// Where the estimate holds. It leaves out the cache's limits, which bind where tiles read the same operand many times
+// over, or where an operand's innermost axis runs across tiles and each uses only part of a sector.
+bool is_suited(const Product& p) {
+  const Axes<3> all = join(join(p.batch, p.k), join(p.m, p.n));
+  const Axes<3> tile{first(p.m), first(p.n), first(p.k)};
+  const auto has_innermost = [&](int operand) {
+    const int64_t least = least_stride(tile, operand);
+    return least == INT64_MAX || least == least_stride(all, operand);
+  };
+  return intensity(count(p.m), count(p.n), count(p.k)) <= 64 && has_innermost(A) && has_innermost(B) &&
+         has_innermost(C);
+}
+
+// The kernel counts in 32 bits, and a tile may overhang its matrix.
+bool is_indexable(Plan plan) {
+  Product& p = plan.core;
+  if (std::max(p.outputs(), count(p.k)) > INT32_MAX) return false;
+  for (const auto& [group, overhang] : {std::pair(&p.m, plan.rows), {&p.n, plan.tile}, {&p.k, kSide}}) {
+    if (!group->empty()) group->front().size += overhang;
+  }
+  const Axes<3> all = join(join(p.batch, p.k), join(p.m, p.n));
+  return std::max({reach(all, A), reach(all, B), reach(all, C)}) <= INT32_MAX;
+}
+
+void consider(Plan plan, const Target& target, std::optional<Plan>& best) {
+  if (!is_indexable(plan)) return;
+  const Layout whole(plan);
+  split_slices(plan, whole.slices, int64_t{32} * target.processors / whole.jobs, 4);
+  plan.microseconds = estimate(plan, target);
+  keep_faster(best, plan);
+}
+
+}  // namespace
+
+warp::Layout::Layout(const Plan& plan)
+    : fetch{fetch_of(plan.core, plan.core.m, A), fetch_of(plan.core, plan.core.n, B)},
+      wide_stores(plan.partials == 0 && plan.core.addend == Addend::none &&
+                  takes_vectors(plan.core, plan.core.n, plan.core.m, C, store_width(size_of(plan.core.dtype)))),
+      down(ceil_div(count(plan.core.m), plan.rows)),
+      across(ceil_div(count(plan.core.n), plan.tile)),
+      slices(ceil_div(first(plan.core.k).size, kSide) * count(rest(plan.core.k))),
+      jobs(count(plan.core.batch) * down * across * std::max<int64_t>(plan.partials, 1)),
+      stores_per_row(std::min<int64_t>(count(plan.core.n), plan.tile) /
+                     (wide_stores ? store_width(size_of(plan.core.dtype)) : 1)) {}
+
+std::optional<Plan> plan_warp(const Product& product, const Target& target) {
+  if (!target.cuda || target.capability < 80 || !(is_half(product.dtype) || product.dtype == Dtype::f64) ||
+      product.k.size() > kRunsRank + 1)
+    return std::nullopt;
+  // Most GPUs but Hopper are far slower at fp64, and would pay for the padding of every square.
+  if (product.dtype == Dtype::f64 && !target.wgmma && target.routes == Routes::all) return std::nullopt;
+  std::optional<Plan> best;
+  for_each_choice(product, [&](size_t m, size_t n, size_t k) {
+    Plan plan;
+    plan.route = Route::warp;
+    Product& p = plan.core = product;
+    if (p.addend == Addend::row) p.addend = Addend::result;
+    p.batch = collapse(join(join(p.batch, keep_only(p.m, m)), keep_only(p.n, n)), C);
+    lead_with(p.k, k);
+    if (p.batch.size() > kBatchRank || (target.routes == Routes::all && !is_suited(p))) return;
+    plan.transposed = least_stride(p.m, C) < least_stride(p.n, C);
+    if (plan.transposed) p.transpose();
+    for (const auto [down, across] : kTiles) {
+      plan.rows = down * kSide;
+      plan.tile = across * kSide;
+      if (count(p.m) > plan.rows - kSide && count(p.n) > plan.tile - kSide) consider(plan, target, best);
+    }
+  });
+  return best;
+}
+
+}  // namespace strided::gemm
