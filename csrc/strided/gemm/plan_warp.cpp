@@ -60,7 +60,7 @@ double estimate(const Plan& plan, const Target& target) {
   const double time =
       kernel_cost(cycles, kind.bytes * bytes + kind.shared_bytes * (bytes_moved(p, {}) - bytes), target) - 2.2;
   // The estimate errs more than the other routes' do, so it is stated this much higher.
-  constexpr double kCaution = 1.2;
+  constexpr double kCaution = 1.1;
   return kCaution * (time + finishing_cost(plan, target) + kind.partials * static_cast<double>(plan.partials) / 1000);
 }
 
