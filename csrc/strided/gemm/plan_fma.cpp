@@ -119,15 +119,11 @@ std::optional<Plan> plan_fma(const Product& product, const Target& target, doubl
   if (least_estimate(product, target) >= to_beat) return std::nullopt;
   std::optional<Plan> best;
   for_each_choice(product, [&](size_t m, size_t n, size_t k) {
-    Plan plan;
-    plan.route = Route::fma;
-    Product& p = plan.core = product;
-    if (p.addend == Addend::row) p.addend = Addend::result;
+    Product p = product;
     lead_with(p.m, m);
     lead_with(p.n, n);
     lead_with(p.k, k);
-    plan.transposed = least_stride(p.m, C) < least_stride(p.n, C);
-    if (plan.transposed) p.transpose();
+    Plan plan = writing_along_n(Route::fma, p);
     for (plan.lanes = most_threads(size_of(p.dtype)); plan.lanes >= kMostThreads / 2; plan.lanes /= 2)
       consider_boxes(plan, target, best);
   });

@@ -88,9 +88,7 @@ std::optional<Plan> plan_mma(const Product& product, const Target& target) {
   for_each_choice(product, [&](size_t m, size_t n, size_t k) {
     Plan plan;
     plan.route = Route::mma;
-    Product& p = plan.core = product;
-    p.batch = collapse(join(join(p.batch, keep_only(p.m, m)), keep_only(p.n, n)), C);
-    lead_with(p.k, k);
+    plan.core = as_matrices(product, m, n, k);
     for (const int tile : {64, 128}) {
       plan.tile = tile;
       if (tile == 64 || target.shared_bytes >= 112 * 1024) consider(plan);

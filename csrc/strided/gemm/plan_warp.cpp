@@ -36,9 +36,8 @@ struct Kind {
   double job, load, line, store, wait, bytes, shared_bytes, partials;
 };
 
-double estimate(const Plan& plan, const Target& target) {
+double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const Product& p = plan.core;
-  const Layout layout(plan);
   const Kind kind = is_half(p.dtype) ? Kind{44, 2.2, 0.36, 8.3, 1100, 1.3, 1.2, 0.9}
                                      : Kind{56, 2.9, 0.89, 12.5, 1540, 1.04, 0.72, 2.7};
   const auto loading = [&](int operand, const Axes<3>& lines, int side) {
@@ -92,7 +91,7 @@ void consider(Plan plan, const Target& target, std::optional<Plan>& best) {
   if (!is_indexable(plan)) return;
   const Layout whole(plan);
   split_slices(plan, whole.slices, int64_t{32} * target.processors / whole.jobs, 4);
-  plan.microseconds = estimate(plan, target);
+  plan.microseconds = estimate(plan, plan.partials != 0 ? Layout(plan) : whole, target);
   keep_faster(best, plan);
 }
 
@@ -117,15 +116,9 @@ std::optional<Plan> plan_warp(const Product& product, const Target& target) {
   if (product.dtype == Dtype::f64 && !target.wgmma && target.routes == Routes::all) return std::nullopt;
   std::optional<Plan> best;
   for_each_choice(product, [&](size_t m, size_t n, size_t k) {
-    Plan plan;
-    plan.route = Route::warp;
-    Product& p = plan.core = product;
-    if (p.addend == Addend::row) p.addend = Addend::result;
-    p.batch = collapse(join(join(p.batch, keep_only(p.m, m)), keep_only(p.n, n)), C);
-    lead_with(p.k, k);
+    Plan plan = writing_along_n(Route::warp, as_matrices(product, m, n, k));
+    const Product& p = plan.core;
     if (p.batch.size() > kBatchRank || (target.routes == Routes::all && !is_suited(p))) return;
-    plan.transposed = least_stride(p.m, C) < least_stride(p.n, C);
-    if (plan.transposed) p.transpose();
     for (const auto [down, across] : kTiles) {
       plan.rows = down * kSide;
       plan.tile = across * kSide;

@@ -31,6 +31,24 @@ inline Axes<3> keep_only(Axes<3>& group, size_t index) {
   return others;
 }
 
+// These M and N axes form the matrices, and the others join the batch. This K axis leads the sum.
+inline Product as_matrices(Product p, size_t m, size_t n, size_t k) {
+  p.batch = collapse(join(join(p.batch, keep_only(p.m, m)), keep_only(p.n, n)), C);
+  lead_with(p.k, k);
+  return p;
+}
+
+// Starts a plan for a kernel that adds no bias, and needs N to be nearer to contiguous in the result than M is.
+inline Plan writing_along_n(Route route, Product product) {
+  Plan plan;
+  plan.route = route;
+  if (product.addend == Addend::row) product.addend = Addend::result;
+  plan.transposed = least_stride(product.m, C) < least_stride(product.n, C);
+  if (plan.transposed) product.transpose();
+  plan.core = std::move(product);
+  return plan;
+}
+
 // Gives an operand dense strides, along these groups from the first outwards. Returns its axes with both the old
 // strides and the new.
 template <int N>
