@@ -1,8 +1,11 @@
 """The routes that the product planner picks for a GPU, read through explain."""
 
+import itertools
+import re
+
 import pytest
 import torch
-from layouts import make, meta
+from layouts import FLOATING, make, meta
 from oracle import assert_multilinear
 
 import torchops
@@ -49,6 +52,22 @@ def test_a_broadcast_axis_folds_into_m_and_into_its_gradients_k():
 def test_a_narrow_result_does_not_leave_its_long_sum_to_one_block():
     step = plan(meta(3996, 12, dtype=torch.complex128), meta(12, 12, dtype=torch.complex128))["dy"]
     assert step.route != "blas" or "partial sums" in step.detail
+
+
+@pytest.mark.parametrize("routes", ["auto", "vendor", "kernels", "mma", "warp", "fma"])
+def test_the_parts_of_a_split_sum_do_not_grow_with_its_length(routes):
+    shapes = [(1, 8, 8), (63, 8, 4), (100, 16, 8), (3, 96, 200)]
+    split = 0
+    for (items, m, n), k, dtype in itertools.product(shapes, (2**12, 2**18, 2**24), FLOATING):
+        # A batch that is stored innermost gives the dots route the most threads.
+        for x in (meta(items, m, k, dtype=dtype), meta(m, k, items, dtype=dtype).permute(2, 0, 1)):
+            with torchops.routes(routes):
+                step = plan(x, meta(items, k, n, dtype=dtype))["out"]
+            if parts := re.search(r"(\d+) partial sums", step.detail):
+                split += 1
+                stored = int(parts[1]) * items * m * n * max(dtype.itemsize, 4)
+                assert stored <= (50 if step.route == "dots" else 16) * 2**20, step
+    assert split > 0
 
 
 def test_an_expanded_operand_folds_too():

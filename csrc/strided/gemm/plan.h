@@ -26,8 +26,8 @@ inline const char* name_of(Route route) {
   return kNames[static_cast<int>(route)];
 }
 
-// Partial sums stay within this much scratch, so that they stay in the cache and a shared operand's gradient
-// is never expanded.
+// A sum is split into no more parts than fit in this much scratch, so that they stay in the cache and a shared
+// operand's gradient is never expanded. The dots route is bounded by its threads instead.
 constexpr int64_t kPartialBytes = int64_t{16} << 20;
 
 // An operand moved between its own layout (stride 0 of each axis) and scratch (stride 1).
