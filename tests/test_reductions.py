@@ -186,6 +186,29 @@ def test_sums_of_many_columns_that_are_not_vectors(op, shape):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((2, 1100008), 0), ((25001, 3, 12), 1), ((2201, 7, 64), 1), ((1101, 131, 2), 2), ((301, 4, 40, 13), 1)],
+    ids=str,
+)
+@pytest.mark.parametrize("op", SUMS)
+def test_many_sums_of_a_few_bytes(op, shape, dim):
+    layouts = ["contiguous", "transposed", "heads", "padded", "contiguous"]
+    for layout, dtype in zip(layouts, cycle([torch.bfloat16, torch.float16, torch.float32])):
+        check(op, LAYOUTS[layout](data(shape, dtype, "cuda", "nans")), [dim])
+    x = data(shape, torch.float16, "cuda", "random")
+    want, magnitude, _ = definition(op, exact(x), [dim], exact(x).sum(dim, True))
+    assert_same(getattr(ops, op)(x, [dim], dtype=torch.float32), want, magnitude, terms=shape[dim])
+
+
+@pytest.mark.parametrize("op", SUMS)
+def test_sums_over_many_ragged_lines(device, op):
+    assert torchops.explain(op, meta(3001, 5, 12), (0, 2), quiet=True)["out"].route == "columns"
+    for layout, dtype in zip(LAYOUTS, cycle(FLOATING)):
+        check(op, LAYOUTS[layout](data((3001, 5, 12), dtype, device, "nans")), [0, 2])
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("rows", [4801, 37501])
 @pytest.mark.parametrize("op", ["sum", "amax"])
 def test_long_columns_in_short_padded_lines(op, rows):

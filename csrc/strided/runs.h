@@ -43,4 +43,20 @@ size_t longest_axis(const Axes<N>& axes) {
   return std::max_element(axes.begin(), axes.end(), by_size) - axes.begin();
 }
 
+// For threads that lie along the axes, which are in the order of what they write. If an axis beyond its first sector
+// stays within a cache line of operand `read`, a thread steps along that, and so the L1 cache does the transposing.
+template <int N>
+Runs<N> runs_for_writing(const Axes<N>& axes, int read, int64_t element_bytes, int most) {
+  size_t along = longest_axis(axes);
+  Spacing spacing = Spacing::interleaved;
+  int64_t inside = 1, nearest = 128 / element_bytes;
+  for (size_t d = 0; d < axes.size(); inside *= axes[d++].size) {
+    if (inside * element_bytes < 32 || axes[d].stride[read] >= nearest) continue;
+    along = d;
+    spacing = Spacing::consecutive;
+    nearest = axes[d].stride[read];
+  }
+  return {axes, along, most, spacing};
+}
+
 }  // namespace strided

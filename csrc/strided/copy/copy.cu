@@ -45,23 +45,6 @@ __global__ void __launch_bounds__(kFlatThreads) copy_runs_kernel(const __grid_co
   }
 }
 
-// Threads lie along the destination. If an axis beyond its first sector stays within a cache line of the source, a
-// thread steps along that, and so the L1 cache does the transposing.
-template <class T>
-Runs<2> runs_of(const Axes<2>& axes) {
-  const int most = std::clamp<int64_t>(count(axes) / (kFewBlocks * kFlatThreads), 1, kRun<T>);
-  size_t along = longest_axis(axes);
-  Spacing spacing = Spacing::interleaved;
-  int64_t inside = 1, nearest = 128 / sizeof(T);
-  for (size_t d = 0; d < axes.size(); inside *= axes[d++].size) {
-    if (inside * sizeof(T) < 32 || axes[d].stride[FROM] >= nearest) continue;
-    along = d;
-    spacing = Spacing::consecutive;
-    nearest = axes[d].stride[FROM];
-  }
-  return {axes, along, most, spacing};
-}
-
 // A row is contiguous in the source, and a column in the destination.
 template <class T>
 struct TransposeParams : Ends<T> {
@@ -105,7 +88,8 @@ void copy_as(const Axes<2>& axes, bool conj, const void* source, void* destinati
   const Axes<2> rows(axes.begin(), nearest);
   // A tile in shared memory pays only if it is mostly full.
   if (count(rows) < 24 || nearest->size < 24) {
-    const RunIndexer<2> runs(runs_of<T>(axes));
+    const int most = std::clamp<int64_t>(count(axes) / (kFewBlocks * kFlatThreads), 1, kRun<T>);
+    const RunIndexer<2> runs(runs_for_writing(axes, FROM, sizeof(T), most));
     return launch_flat<Start::early>(copy_runs_kernel<T>, runs.total, stream, {ends, runs});
   }
   const Axes<2> outer(nearest + 1, axes.end());

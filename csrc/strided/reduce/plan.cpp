@@ -62,11 +62,35 @@ void split(Plan& plan, int64_t teams, int64_t least_groups_per_lane, int64_t thr
   plan.splits = ceil_div(plan.groups, plan.stretch);
 }
 
+bool has_many_short_sums(const Reduction& r, const Target& target) {
+  return r.reduced.size() == 1 && r.length() <= 12 && r.outputs() >= int64_t{1024} * target.processors;
+}
+
+// Vectors of results that a thread can write whole. Only the half types gain by them.
+int width_across(const Reduction& r) {
+  const auto fits = [&](int columns) { return first(r.axes).stride[OUT] == 1 && r.x_has_vectors(columns); };
+  return is_half(r.dtype) ? column_width(r, fits) : 1;
+}
+
+// So few bytes go into each result that writing it is much of the work, which the other kernels do piecemeal.
+bool is_bound_by_writing(const Reduction& r, const Target& target) {
+  return has_many_short_sums(r, target) && r.length() * size_of(r.dtype) <= (width_across(r) > 1 ? 16 : 8);
+}
+
 // A thread with so short a column, and no vector of them, would spend its time finding it.
 bool goes_across(const Reduction& r, const Plan& plan, const Target& target) {
   const bool long_lines = r.length() <= 3 || (!r.inner_is_reduced() && first(r.kept).size >= kGroup);
-  return plan.width == 1 && r.reduced.size() == 1 && r.length() <= 12 && long_lines &&
-         r.outputs() >= int64_t{1024} * target.processors;
+  return plan.width == 1 && long_lines && has_many_short_sums(r, target);
+}
+
+Plan plan_across(const Reduction& r, const Target& target) {
+  Plan plan;
+  plan.route = Route::columns;
+  plan.order = Order::across_runs;
+  plan.width = width_across(r);
+  const int64_t fair = r.outputs() / plan.width / (int64_t{512} * target.processors);
+  plan.rows = std::clamp<int64_t>(fair, 1, most_across(plan.width));
+  return plan;
 }
 
 // The least threads that lie side by side, each taking `width` columns. A small problem needs them as lanes instead.
@@ -78,18 +102,16 @@ int64_t threads_across(const Reduction& r, int width) {
   return std::min(most, next_power_of_two((joins_axes ? r.pitch() : first(r.kept).size) / width));
 }
 
-void plan_columns(Plan& plan, const Reduction& r, const Target& target, Gathering kind) {
+Plan plan_columns(Plan plan, const Reduction& r, const Target& target, Gathering kind) {
   const int64_t width = size_of(r.dtype);
   plan.route = Route::columns;
   // To mark, a thread takes a group of columns, and writes their results far from its neighbour's.
   plan.marks = plan.marks && !r.inner_is_reduced() && !has_few_columns(r) && r.length() >= width;
   const auto fits = [&](int columns) { return !r.inner_is_reduced() && r.x_has_vectors(columns); };
   plan.width = plan.marks ? kGroup : column_width(r, fits);
-  if (kind != Gathering::extremum && !plan.marks)
-    plan.order = goes_across(r, plan, target) ? Order::across_runs : Order::down_runs;
-  if (plan.order == Order::across_runs) {
-    plan.rows = std::min<int64_t>(kGroup, r.outputs() / (int64_t{512} * target.processors));
-    return;
+  if (kind != Gathering::extremum && !plan.marks) {
+    if (goes_across(r, plan, target)) return plan_across(r, target);
+    plan.order = Order::down_runs;
   }
   const bool in_turn = plan.order == Order::in_turn;
   plan.groups = in_turn ? ceil_div(r.length(), kGroup) : count(runs_down(r).starts);
@@ -110,6 +132,7 @@ void plan_columns(Plan& plan, const Reduction& r, const Target& target, Gatherin
   plan.lanes_adjoin = goes_down;
   // A second kernel takes longer than a second round of reads.
   split(plan, teams, plan.groups <= int64_t{2} * plan.lanes ? 2 : 1, threads);
+  return plan;
 }
 
 }  // namespace
@@ -137,14 +160,21 @@ Plan plan_gather(const Reduction& r, const Target& target, Gathering kind) {
   const bool marking = kind == Gathering::marking_sum;
   if (const auto general = plan_general(r, target)) return *general;
   const int64_t width = size_of(r.dtype);
-  if (auto staged = plan_short_rows(r, target)) {
+  std::optional<Plan> staged = plan_short_rows(r, target);
+  // Going across leaves the NaN record to a second pass, which costs more than staging does unless the sums are pairs.
+  const bool may_go_across = kind == Gathering::sum || (marking && r.length() <= (staged ? 2 : 4));
+  if (may_go_across && is_bound_by_writing(r, target)) return plan_across(r, target);
+  if (staged) {
     staged->marks = marking;
     return *staged;
   }
   Plan plan;
   plan.marks = marking && r.x_is_dense() && r.x_has_vectors(kGroup);
   const Axis<5> inner = first(r.axes);
-  if (r.inner_is_reduced() && inner.stride[X] == 1 && inner.size >= kGroup) {
+  // Many lines of between one and two groups are mostly partial groups, which a sum can avoid by going down them.
+  const bool ragged =
+      kind != Gathering::extremum && r.reduced.size() > 1 && inner.size > kGroup && inner.size < 2 * kGroup;
+  if (r.inner_is_reduced() && inner.stride[X] == 1 && inner.size >= kGroup && !ragged) {
     plan.route = Route::rows;
     // A line that may start off a vector boundary has one more, partial, group.
     const int64_t per_line = ceil_div(inner.size, kGroup) + (r.x_has_vectors(kVectorBytes / width) ? 0 : 1);
@@ -164,8 +194,7 @@ Plan plan_gather(const Reduction& r, const Target& target, Gathering kind) {
     return plan;
   }
 
-  plan_columns(plan, r, target, kind);
-  return plan;
+  return plan_columns(plan, r, target, kind);
 }
 
 Plan plan_spread(const Reduction& r, const Target& target) {
@@ -201,6 +230,11 @@ Plan plan_spread(const Reduction& r, const Target& target) {
     }
   }
   return plan;
+}
+
+Runs<2> runs_across(const Reduction& r, const Plan& plan) {
+  const Axes<2> results = collapse(in_vectors(project(r.kept, X, OUT), plan.width), 1);
+  return runs_for_writing(results, 0, size_of(r.dtype), static_cast<int>(plan.rows));
 }
 
 Summary summarize(const Reduction& r, const Plan& plan) {

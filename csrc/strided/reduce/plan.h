@@ -44,7 +44,7 @@ enum class Route : uint8_t {
 enum class Order : uint8_t {
   in_turn,      // a group is consecutive elements of one result
   down_runs,    // a group is a run along the longest reduced axis
-  across_runs,  // short columns, too odd for vectors: a thread takes a run of whole results
+  across_runs,  // short columns: a thread takes a run of whole results, or of vectors of them
 };
 
 // Elements that a thread takes in at once. A byte of a NaN record covers one such group.
@@ -53,12 +53,15 @@ constexpr int kThreads = 256, kWarps = kThreads / 32;
 constexpr int kShortRowsPerThread = 4;  // at most
 constexpr int kStateBytes = 24;         // the most that a partial result takes
 
+// The longest run of across_runs, in vectors of this width.
+constexpr int most_across(int width) { return std::min(kGroup, 2 * kGroup / width); }
+
 struct Plan {
   Route route = Route::reference;
   Order order = Order::in_turn;
   int width = 1;        // columns: adjacent results per thread
   int lanes = 1;        // threads that share one result, or its stretch; in short_rows, threads in a block
-  int64_t rows = 0;     // results in a block of short_rows, or in a thread of across_runs
+  int64_t rows = 0;     // results in a block of short_rows, or a thread's run in across_runs
   int64_t groups = 0;   // of one result, in all
   int64_t stretch = 0;  // groups that one set of lanes takes
   int64_t splits = 1;   // stretches; unless they are local, each of several leaves a partial result
@@ -83,6 +86,9 @@ inline Runs<1> runs_down(const Reduction& r) {
   const Axes<1> axes = project(r.reduced, X);
   return {axes, longest_axis(axes), kGroup, r.inner_is_reduced() ? Spacing::interleaved : Spacing::consecutive};
 }
+
+// The runs of across_runs, in x and in the result.
+Runs<2> runs_across(const Reduction& r, const Plan& plan);
 
 inline int64_t scratch_bytes(const Reduction& r, const Plan& plan) {
   return plan.splits > 1 && !plan.local ? plan.splits * r.outputs() * kStateBytes : 0;

@@ -39,19 +39,31 @@ struct Sum {
     state += ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
   }
 
-  STRIDED_INLINE void finish(State state, int64_t offset) const {
-    if (options.averages) {
-      if constexpr (kIsComplex<T>) {
-        state = {state.re / decltype(state.re)(length), state.im / decltype(state.re)(length)};
-      } else {
-        state /= State(length);
-      }
-    }
-    if (options.wide_result) {
-      static_cast<State*>(out)[offset] = state;
+  STRIDED_INLINE State averaged(State sum) const {
+    if constexpr (kIsComplex<T>) {
+      return {sum.re / decltype(sum.re)(length), sum.im / decltype(sum.re)(length)};
     } else {
-      static_cast<T*>(out)[offset] = narrow<T>(state);
+      return sum / State(length);
     }
+  }
+
+  // Writes adjacent results, which are aligned as a vector.
+  template <int V>
+  STRIDED_INLINE void finish(State (&sums)[V], int64_t offset) const {
+    if (options.averages) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) sums[v] = averaged(sums[v]);
+    }
+    if (options.wide_result) return store_vectors(static_cast<State*>(out) + offset, sums);
+    T values[V];
+#pragma unroll
+    for (int v = 0; v < V; ++v) values[v] = narrow<T>(sums[v]);
+    store_vectors(static_cast<T*>(out) + offset, values);
+  }
+
+  STRIDED_INLINE void finish(State sum, int64_t offset) const {
+    State sums[] = {sum};
+    finish(sums, offset);
   }
 };
 

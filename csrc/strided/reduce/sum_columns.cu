@@ -11,6 +11,10 @@ struct Params : GatherParams<Sum<T, false>> {
   RunIndexer<N> runs;
 };
 
+// Columns are read as whole words, so that no element is unpacked, and waited for, between the loads.
+template <class T, int V>
+using Words = Vector<std::conditional_t<(sizeof(T) * V < 4), uint16_t, uint32_t>, (sizeof(T) * V + 3) / 4>;
+
 template <class T, int V>
 __global__ void __launch_bounds__(kThreads, V < 8 ? 4 : 3) sum_down_kernel(const __grid_constant__ Params<T, 1> p) {
   const ColumnShare<V> share(p, p.plan.lanes_adjoin);
@@ -19,12 +23,10 @@ __global__ void __launch_bounds__(kThreads, V < 8 ? 4 : 3) sum_down_kernel(const
   for (int64_t group = share.begin; group < share.end; group += p.plan.lanes) {
     const auto run = p.runs(group);
     const T* from = p.x + share.base[X] + run.start[0];
-    // As whole words, so that no element is unpacked, and waited for, between the loads.
-    using Words = Vector<std::conditional_t<(sizeof(T) * V < 4), uint16_t, uint32_t>, (sizeof(T) * V + 3) / 4>;
-    Words words[kGroup] = {};
+    Words<T, V> words[kGroup] = {};
 #pragma unroll
     for (int i = 0; i < kGroup; ++i, from += p.runs.step[0]) {
-      if (i < run.length) words[i] = *reinterpret_cast<const Words*>(from);
+      if (i < run.length) words[i] = *reinterpret_cast<const Words<T, V>*>(from);
     }
     T values[kGroup][V];
     memcpy(values, words, sizeof values);
@@ -40,26 +42,30 @@ __global__ void __launch_bounds__(kThreads, V < 8 ? 4 : 3) sum_down_kernel(const
 }
 
 // The runs are over x and the result.
-template <class T>
+template <class T, int V>
 __global__ void __launch_bounds__(kThreads) sum_across_kernel(const __grid_constant__ Params<T, 2> p) {
+  constexpr int kRun = most_across(V);
   const auto run = p.runs(global_thread());
   const int64_t down = p.reduced.stride[0][X];
   begin_early_kernel();
-  Wide<T> sums[kGroup] = {};
+  Wide<T> sums[kRun][V] = {};
   const T* from = p.x + run.start[0];
 #pragma unroll 1
   for (int position = 0; position < p.length; position += 2, from += 2 * down) {
-    T values[kGroup][2] = {};
+    Words<T, V> words[kRun][2] = {};
 #pragma unroll
-    for (int u = 0; u < 2 * kGroup; ++u) {
+    for (int u = 0; u < 2 * kRun; ++u) {
       if (u / 2 < run.length && position + u % 2 < p.length)
-        values[u / 2][u % 2] = from[u / 2 * p.runs.step[0] + u % 2 * down];
+        words[u / 2][u % 2] = *reinterpret_cast<const Words<T, V>*>(from + u / 2 * p.runs.step[0] + u % 2 * down);
     }
+    T values[kRun][2][V];
+    memcpy(values, words, sizeof values);
 #pragma unroll
-    for (int u = 0; u < kGroup; ++u) sums[u] += p.op.term(values[u][0]) + p.op.term(values[u][1]);
+    for (int i = 0; i < kRun * V; ++i)
+      sums[i / V][i % V] += p.op.term(values[i / V][0][i % V]) + p.op.term(values[i / V][1][i % V]);
   }
 #pragma unroll
-  for (int u = 0; u < kGroup; ++u) {
+  for (int u = 0; u < kRun; ++u) {
     if (u < run.length) p.op.finish(sums[u], run.start[1] + u * p.runs.step[1]);
   }
 }
@@ -72,9 +78,10 @@ void sum_columns(const Reduction& r, const Plan& plan, const SumOptions& options
     using T = decltype(zero);
     const auto p = gather_params(r, plan, Sum<T, false>{buffers.out, nullptr, options, double(r.length())}, buffers);
     if (plan.order == Order::across_runs) {
-      const Axes<2> results = project(r.kept, X, OUT);
-      const RunIndexer<2> runs({results, longest_axis(results), static_cast<int>(plan.rows), Spacing::interleaved});
-      return launch_flat<Start::early>(sum_across_kernel<T>, runs.total, stream, {p, runs});
+      const RunIndexer<2> runs(runs_across(r, plan));
+      const auto kernel = for_width<T>(
+          plan, [](auto width) { return sum_across_kernel < T, sizeof(T) == 2 ? decltype(width)::value : 1 > ; });
+      return launch_flat<Start::early>(kernel, runs.total, stream, {p, runs});
     }
     const auto kernel = for_width<T>(plan, [](auto width) { return sum_down_kernel<T, decltype(width)::value>; });
     launch<Start::early>(kernel, column_blocks(r, plan), kThreads, 0, stream, {p, RunIndexer<1>(runs_down(r))});
