@@ -51,6 +51,8 @@ WIDE_REDUCTIONS = [
     ((41, 6, 43, 200), (0, 2)),
     ((11001, 3, 16), 1),
     ((3, 210001), 0),
+    ((2, 300008), 0),
+    ((15001, 3, 12), 1),
     ((24001, 3, 2), (0, 2)),
 ]
 SOLVES = [
@@ -91,13 +93,14 @@ for routes, layouts in (
     ("mma", ("plain", "heads")),
     ("warp", ("plain", "transposed", "misaligned")),
     ("fma", ("transposed", "stepped")),
+    ("shallow", ("transposed", "stepped")),
     ("vendor", ("heads",)),
     ("reference", ("plain",)),
 ):
     with torchops.routes(routes):
         for layout in layouts:
             wide = w.F64 if routes == "warp" else w.F32
-            for a, b in PRODUCTS[: -1 if routes in ("warp", "fma", "reference") else None]:
+            for a, b in PRODUCTS[: -1 if routes in ("warp", "fma", "shallow", "reference") else None]:
                 for dtype in (w.BF16, wide, *([torch.complex128] if layout == "transposed" else [])):
                     run(w.product("", a, b, dtype), layout)
             run(w.affine("", 3001, 40, 72, w.BF16), layout)

@@ -59,7 +59,7 @@ def test_a_batch_past_65535(routes):
 
 @pytest.mark.cuda
 @pytest.mark.large
-@pytest.mark.parametrize("routes", ["auto", "vendor", "fma", "reference"])
+@pytest.mark.parametrize("routes", ["auto", "vendor", "fma", "shallow", "reference"])
 def test_offsets_past_2_to_the_31(routes):
     x, y = make((8209, 512, 1), torch.float16, "cuda"), make((8209, 1, 512), torch.float16, "cuda")
     with torchops.routes(routes):
@@ -68,6 +68,15 @@ def test_offsets_past_2_to_the_31(routes):
         dx, dy = torch.ops.torchops.matmul_grad(x, y, out)
     torch.testing.assert_close(exact(dx[-2:]), exact(out[-2:]) @ exact(y[-2:]).mT, rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(exact(dy[-2:]), exact(x[-2:]).mT @ exact(out[-2:]), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.large
+def test_a_run_reaches_offsets_just_under_4_gib():
+    x, y = make((2**15, 1), torch.float16, "cuda"), make((1, 2**16 - 1), torch.float16, "cuda")
+    with torchops.routes("shallow"):
+        assert torchops.explain("matmul", x, y, quiet=True)["out"].route == "shallow"
+        assert torch.equal(torchops.matmul(x, y), x * y)
 
 
 @pytest.mark.cuda

@@ -70,6 +70,22 @@ def test_boxes(shapes):
     check(shapes, FLOATING, "fma", "fma", one_pass=False)
 
 
+@pytest.mark.parametrize("dtype", FLOATING, ids=str)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((30011, 3, 2), (30011, 2, 5)),
+        ((4133, 1, 1), (4133, 1, 1)),
+        ((4501, 3), (3, 67)),
+        ((5, 61, 1), (5, 1, 4203)),
+        ((3, 7, 9, 4), (3, 7, 4, 11)),
+    ],
+    ids=str,
+)
+def test_runs_of_short_sums(shapes, dtype):
+    check(shapes, [dtype], "shallow", "shallow", one_pass=False)
+
+
 @pytest.mark.parametrize("dtype", [*HALF, torch.float64], ids=str)
 @pytest.mark.parametrize(
     "shapes",

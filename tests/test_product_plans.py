@@ -86,12 +86,25 @@ def test_a_batch_that_does_not_collapse_uses_pointer_arrays():
     ("x", "y", "routes"),
     [
         ((10**6, 3, 3), (10**6, 3, 3), ["tiny", "tiny", "tiny"]),
-        ((8, 3, 10**5), (8, 10**5, 3), ["dots", "fma", "fma"]),
-        ((10**5, 1, 512), (10**5, 512, 1), ["dots", "tiny", "tiny"]),
+        ((8, 3, 10**5), (8, 10**5, 3), ["dots", "shallow", "shallow"]),
+        ((10**5, 1, 512), (10**5, 512, 1), ["dots", "shallow", "shallow"]),
     ],
 )
 def test_small_matrices_get_our_kernels(x, y, routes):
     assert [step.route for step in plan(meta(*x, dtype=F32), meta(*y, dtype=F32)).steps] == routes
+
+
+@pytest.mark.parametrize("dtype", FLOATING, ids=str)
+def test_a_sum_of_a_few_terms_is_not_staged(dtype):
+    explanation = plan(meta(10**5, 40, 2, dtype=dtype), meta(10**5, 2, 5, dtype=dtype))
+    assert (explanation["out"].route, explanation["out"].scratch_bytes) == ("shallow", 0)
+
+
+def test_the_shallow_route_leaves_what_it_cannot_do_to_others():
+    with torchops.routes("shallow"):
+        assert plan(meta(2**15, 2), meta(2, 2**16 - 1))["out"].route == "shallow"
+        assert plan(meta(2**15, 2), meta(2, 2**16 + 1))["out"].route == "blas"
+        assert plan(meta(500), meta(900, 2), meta(2, 500), op="addmm")["out"].route == "blas"
 
 
 def test_a_misaligned_half_gradient_is_packed_once_and_only_when_it_pays():
@@ -118,7 +131,7 @@ def test_tiles_run_over_several_axes_of_m_n_and_k():
 
 @pytest.mark.parametrize("dtype", [F32, torch.float64, torch.complex64], ids=str)
 def test_short_axes_that_blas_cannot_address_are_gathered_where_they_lie(dtype):
-    explanation = plan(meta(9000, 1, 10, 6, dtype=dtype), meta(1, 80, 6, 3, dtype=dtype))
+    explanation = plan(meta(9000, 1, 10, 10, dtype=dtype), meta(1, 80, 10, 3, dtype=dtype))
     assert ([step.route for step in explanation.steps], explanation.copied_bytes) == (["fma"] * 3, 0)
     assert "k=9000x10" in explanation["dy"].detail
 

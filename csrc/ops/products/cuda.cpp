@@ -37,6 +37,8 @@ struct Cuda final : ProductBackend {
         return run_warp(plan, operands, stream);
       case Route::fma:
         return run_fma(plan, operands, stream);
+      case Route::shallow:
+        return run_shallow(plan, operands, stream);
       case Route::compact:
         return run_compact({{plan, operands}}, stream);
       case Route::reference:

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kCompactThreads, 2) compact_kernel(const __gri
   const int output =
       thread >> (p.adjacent_bits + p.lane_bits) << p.adjacent_bits | thread & ((1 << p.adjacent_bits) - 1);
   const int terms = output < p.outputs ? p.terms : 0;
-  const uint3 base = p.result.template offsets<kCompactResultRank>(output);
+  const uint4 base = p.result.template offsets<kCompactResultRank>(output);
   wait_for_last_kernel();
 
   Wide<T> sum{};
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kCompactThreads, 2) compact_kernel(const __gri
     T left[kCompactInFlight] = {}, right[kCompactInFlight] = {};
 #pragma unroll
     for (int u = 0; u < kCompactInFlight; ++u) {
-      const uint3 at = p.sum.template offsets<kRank>(first + u * lanes);
+      const uint4 at = p.sum.template offsets<kRank>(first + u * lanes);
       const T *a = p.io.a + (base.x + at.x), *b = p.io.b + (base.y + at.y);
       if (first + u * lanes < terms) left[u] = *a;
       if (first + u * lanes < terms) right[u] = *b;

@@ -111,6 +111,16 @@ double bytes_moved(const Product& p, const Axes<3>& together) {
   return bytes;
 }
 
+double footprint(Axes<1> axes, int64_t element_bytes, int bytes) {
+  sort_by_stride(axes, 0);
+  double pieces = 1;
+  for (const auto& axis : axes) {
+    const double further = std::min(pieces, static_cast<double>(axis.stride[0] * element_bytes) / bytes);
+    pieces += static_cast<double>(axis.size - 1) * further;
+  }
+  return pieces;
+}
+
 double kernel_cost(double cycles, double bytes, const Target& target) {
   const double compute = cycles / 1750;
   const double memory = bytes / bytes_per_microsecond(target);

@@ -31,6 +31,9 @@ double stream_cost(double bytes, const Target& target);
 // The bytes of the 32-byte sectors that a kernel of ours touches. It reads matrices `together` along these batch axes.
 double bytes_moved(const Product& p, const Axes<3>& together);
 
+// Roughly how many aligned pieces of `bytes` hold the elements of a nest.
+double footprint(Axes<1> axes, int64_t element_bytes, int bytes);
+
 // One of our kernels, which keeps a multiprocessor busy for this many cycles while the GPU moves these bytes.
 double kernel_cost(double cycles, double bytes, const Target& target);
 

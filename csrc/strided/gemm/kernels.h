@@ -17,6 +17,7 @@ void run_mma(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_wgmma(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_warp(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_fma(const Plan& plan, const Operands& operands, cudaStream_t stream);
+void run_shallow(const Plan& plan, const Operands& operands, cudaStream_t stream);
 
 // One product, or two of one dtype that do not depend on each other.
 struct CompactJob {

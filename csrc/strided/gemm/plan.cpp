@@ -27,7 +27,7 @@ std::optional<Plan> plan_fastest(const Product& p, const Target& target, const S
     return loops ? loops : plan_blas(p, target, sharing);
   }
   std::optional<Plan> blas = plan_blas(p, target, sharing);
-  std::optional<Plan> ours = plan_compact(p, target);
+  std::optional<Plan> ours = faster(plan_compact(p, target), plan_shallow(p, target));
   // cuBLAS is at its best on aligned matrices that fill its tiles, unless they are so small that only its start counts.
   if (!blas || !blas->direct || !blas->aligned || std::min(count(blas->core.m), count(blas->core.n)) < 64) {
     for (const auto planner : {plan_small, plan_mma, plan_wgmma, plan_warp})
@@ -47,6 +47,7 @@ Plan plan(Product product, const Target& target, const Sharing& sharing) {
   if (target.routes == Routes::all) chosen = plan_fastest(product, target, sharing);
   if (target.routes == Routes::warp) chosen = plan_warp(product, target);
   if (target.routes == Routes::fma) chosen = plan_fma(product, target);
+  if (target.routes == Routes::shallow) chosen = plan_shallow(product, target);
   if (target.routes == Routes::kernels) chosen = plan_wgmma(product, target);
   if (target.routes == Routes::mma || (target.routes == Routes::kernels && !chosen)) chosen = plan_mma(product, target);
   if (target.routes == Routes::kernels && (!chosen || count(product.k) <= 8)) {

@@ -6,6 +6,7 @@
 
 #include "strided/gemm/hopper/blocking.h"
 #include "strided/gemm/product.h"
+#include "strided/runs.h"
 
 namespace strided::gemm {
 
@@ -17,12 +18,14 @@ enum class Route : uint8_t {
   wgmma,      // the same for larger matrices, with Hopper's instructions; tiles also cross M and N axes
   warp,       // half types and fp64 on the tensor cores, with a warp to each small tile
   fma,        // any type on any strides, with several axes in each group, gathered an element at a time
+  shallow,    // many results of a few terms each, unstaged, on any strides
   compact,    // a product so small that it costs only its launch
   reference,  // one thread per element of the result
 };
 
 inline const char* name_of(Route route) {
-  constexpr const char* kNames[] = {"blas", "tiny", "dots", "mma", "wgmma", "warp", "fma", "compact", "reference"};
+  constexpr const char* kNames[] = {"blas", "tiny", "dots",    "mma",     "wgmma",
+                                    "warp", "fma",  "shallow", "compact", "reference"};
   return kNames[static_cast<int>(route)];
 }
 
@@ -68,6 +71,7 @@ struct Plan {
   // wgmma: `items` blocks take tiles of 128 rows by `tile` columns in turn, each over `terms` slices.
   // warp: a warp takes a tile of `rows` by `tile`, over `terms` slices.
   // fma: `items` blocks of `lanes` threads take boxes of up to `rows` by `tile` in turn, each over `terms` steps.
+  // shallow: threads lie along `order`, and each takes up to `rows` results along its axis `items`.
   // compact: `lanes` threads share a sum, with those of `items` outputs interleaved; outputs are taken in `order`.
   int items = 1, rows = 1, tile = 1, lanes = 1;
   int64_t terms = 0;
@@ -80,6 +84,19 @@ struct Plan {
 
 // The compact route's threads in a block, terms that one of them reads at once, and most axes.
 constexpr int kCompactThreads = 256, kCompactInFlight = 8, kCompactResultRank = 4, kCompactSumRank = 3;
+
+// The most axes in a result of the shallow route, and the most results of this size that a thread takes.
+constexpr int kShallowRank = 4;
+constexpr int shallow_run(int64_t bytes) { return bytes == 2 ? 16 : bytes == 16 ? 4 : 8; }
+
+// Its kernels are compiled for that many and for half of them.
+constexpr int shallow_kernel_run(int results, int64_t bytes) {
+  return results > shallow_run(bytes) / 2 ? shallow_run(bytes) : shallow_run(bytes) / 2;
+}
+
+inline Runs<3> shallow_runs(const Plan& plan) {
+  return {plan.order, static_cast<size_t>(plan.items), plan.rows, Spacing::interleaved};
+}
 
 // The side of the larger square that a thread of the tiny route can take, for elements of this size.
 constexpr int tiny_square(int64_t bytes) { return bytes == 16 ? 2 : 4; }
@@ -130,6 +147,7 @@ std::optional<Plan> plan_mma(const Product& product, const Target& target);
 std::optional<Plan> plan_wgmma(const Product& product, const Target& target);
 std::optional<Plan> plan_warp(const Product& product, const Target& target);
 std::optional<Plan> plan_fma(const Product& product, const Target& target, double to_beat = HUGE_VAL);
+std::optional<Plan> plan_shallow(const Product& product, const Target& target);
 std::optional<Plan> plan_compact(const Product& product, const Target& target);
 std::optional<Plan> plan_tiny(Product product, const Target& target);
 std::optional<Plan> plan_dots(Product product, const Target& target);

@@ -20,16 +20,6 @@ Fetch fetch_of(const Product& p, const Axes<3>& lines, int operand) {
   return takes_vectors(p, lines, p.k, operand, 2) ? Fetch::lines : Fetch::single;
 }
 
-// Roughly how many cache lines one slice of a tile touches in an operand.
-double lines_touched(Axis<1> inner, Axis<1> outer, int64_t width) {
-  if (inner.size == 1 || (outer.size > 1 && outer.stride[0] < inner.stride[0])) std::swap(inner, outer);
-  const auto along = [&](const Axis<1>& axis, double each) {
-    return each +
-           static_cast<double>(axis.size - 1) * std::min(each, static_cast<double>(axis.stride[0] * width) / 128);
-  };
-  return along(outer, along(inner, 1));
-}
-
 // A multiprocessor's cycles for a warp's start, a load, a cache line and a store; a warp's wait for a slice; and the
 // weights of the operands' bytes, of the sectors that tiles share, and of a thousand partial sums.
 struct Kind {
@@ -47,7 +37,7 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
       return Axis<1>{std::min(axis.size, most), {axis.stride.at(operand)}};
     };
     return kind.load * loads +
-           kind.line * lines_touched(cut(first(lines), side), cut(first(p.k), kSide), size_of(p.dtype));
+           kind.line * footprint({cut(first(lines), side), cut(first(p.k), kSide)}, size_of(p.dtype), 128);
   };
   const int64_t in_a_row_of_squares = std::min<int64_t>(count(p.m), kSide) * layout.stores_per_row;
   const auto stores = static_cast<double>(ceil_div(plan.rows, kSide) * ceil_div(in_a_row_of_squares, 32));

@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(32 * kWarps) warp_kernel(const __grid_constant
   if (job >= p.jobs) return;
   const int first_column = p.across.split(job) * kAcross * kSide, first_row = p.down.split(job) * kDown * kSide;
   const int stretch = p.stretches.split(job);
-  const uint3 base = p.batch.template offsets<kBatchRank>(job);
+  const uint4 base = p.batch.template offsets<kBatchRank>(job);
   const int rows = p.m - first_row, columns = p.n - first_column;
   const int line = threadIdx.x % 32 / 4 * 2, quad = threadIdx.x % 4;
   LinePair<T, kA> a[kDown];
@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(32 * kWarps) warp_kernel(const __grid_constant
   for (int slice = stretch * p.slices_per_stretch; slice < end; ++slice) {
     int run = slice;
     const int first_term = p.slices_per_run.split(run) * kSide, term = first_term + quad * (4 / kTermStep<T>);
-    const uint3 at = p.runs.template offsets<kRunsRank>(run);
+    const uint4 at = p.runs.template offsets<kRunsRank>(run);
     Fragment<T> left[kDown], right[kAcross];
 #pragma unroll
     for (int i = 0; i < kDown; ++i) left[i] = a[i].fetch(at.x + term * p.a.term, p.a.term, p.k - term);

@@ -1,0 +1,90 @@
+// Plans for the shallow route: the axis that a thread's results lie along, and how many it takes.
+#include "strided/gemm/cost.h"
+#include "strided/gemm/search.h"
+
+namespace strided::gemm {
+namespace {
+
+constexpr int kLine = 128, kSector = 32, kBlock = 256;
+
+// A block comes back to its operands' cache lines for every term, and the L1 cache keeps this many for it.
+constexpr double kMostLines = 256;
+
+// The part of a nest that its first threads cover.
+Axes<3> covered_by(int64_t threads, const Axes<4>& starts) {
+  Axes<3> part = project(starts, A, B, C);
+  for (auto& axis : part) {
+    const int64_t whole = std::exchange(axis.size, std::min(axis.size, threads));
+    threads = ceil_div(threads, whole);
+  }
+  return part;
+}
+
+// Nothing where the cache would not hold a block's lines.
+std::optional<double> estimate(const Plan& plan, const Target& target) {
+  const Product& p = plan.core;
+  const int64_t width = size_of(p.dtype);
+  const auto touched = [&](const Axes<3>& axes, int operand, int bytes) {
+    return footprint(project(axes, operand), width, bytes);
+  };
+  const Runs<3> runs = shallow_runs(plan);
+  const Axes<3> warp = covered_by(32, runs.starts);
+  const Axes<3> block = join(covered_by(kBlock, runs.starts), {{runs.longer, runs.step}});
+  const double lines = touched(join(block, p.k), A, kLine) + touched(join(block, p.k), B, kLine);
+  if (lines > kMostLines && target.routes == Routes::all) return std::nullopt;
+
+  const auto terms = static_cast<double>(count(p.k));
+  const double run = shallow_kernel_run(runs.longer, width);
+  const auto loading = [&](int operand) {
+    return 0.41 + 1.24 * words_of(p.dtype) + 0.08 * touched(warp, operand, kLine);
+  };
+  const double per_warp = terms * (run * loading(A) + (runs.step[B] == 0 ? 1 : run) * loading(B)) +
+                          1.7 * run * touched(warp, C, kLine) + 0.15 * runs.longer * touched(warp, C, kSector);
+  const double blocks = static_cast<double>(count(runs.starts)) / kBlock;
+  const double cycles = (per_warp * kBlock / 32 + 0.89 * lines) * blocks / target.processors;
+
+  const Axes<3> all = join(plan.order, p.k);
+  const double written = touched(plan.order, C, kSector);
+  const double written_in_part = std::max(0.0, blocks * touched(block, C, kSector) - written);
+  const double sectors = touched(all, A, kSector) + touched(all, B, kSector) + 0.81 * written + 2.8 * written_in_part;
+  return kernel_cost(cycles, kSector * sectors, target) - 1.7 + 0.25 * terms;
+}
+
+}  // namespace
+
+std::optional<Plan> plan_shallow(const Product& product, const Target& target) {
+  if (!target.cuda || product.addend != Addend::none || product.k.size() > 1) return std::nullopt;
+  // Staging pays for longer sums, and compact starts sooner on few results.
+  if (target.routes == Routes::all && (count(product.k) > 8 || product.outputs() < 1 << 15)) return std::nullopt;
+  const Axes<3> results = collapse(join(join(product.n, product.m), product.batch), C);
+  const Axes<3> all = join(results, product.k);
+  const int64_t width = size_of(product.dtype);
+  if (results.size() > kShallowRank || count(product.k) > INT32_MAX ||
+      std::max({reach(all, A), reach(all, B), reach(all, C)}) > UINT32_MAX / width)
+    return std::nullopt;
+
+  std::optional<Plan> best;
+  for (size_t along = 0; along < choices(results); ++along) {
+    Plan plan;
+    plan.route = Route::shallow;
+    plan.core = product;
+    plan.order = results;
+    plan.items = static_cast<int>(along);
+    // An operand that stays put along the run is read once, if it is B.
+    plan.transposed = !results.empty() && results[along].stride[A] == 0;
+    if (plan.transposed) {
+      plan.core.transpose();
+      swap_operands(plan.order);
+    }
+    for (const int rows : {shallow_run(width), shallow_run(width) / 2}) {
+      plan.rows = rows;
+      if (const auto time = estimate(plan, target)) {
+        plan.microseconds = *time;
+        keep_faster(best, plan);
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace strided::gemm
