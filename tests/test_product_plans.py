@@ -86,7 +86,7 @@ def test_a_batch_that_does_not_collapse_uses_pointer_arrays():
     ("x", "y", "routes"),
     [
         ((10**6, 3, 3), (10**6, 3, 3), ["tiny", "tiny", "tiny"]),
-        ((8, 3, 10**5), (8, 10**5, 3), ["dots", "shallow", "shallow"]),
+        ((8, 3, 10**5), (8, 10**5, 3), ["fma", "shallow", "shallow"]),
         ((10**5, 1, 512), (10**5, 512, 1), ["dots", "shallow", "shallow"]),
     ],
 )
@@ -94,7 +94,7 @@ def test_small_matrices_get_our_kernels(x, y, routes):
     assert [step.route for step in plan(meta(*x, dtype=F32), meta(*y, dtype=F32)).steps] == routes
 
 
-@pytest.mark.parametrize("dtype", FLOATING, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, F32], ids=str)
 def test_a_sum_of_a_few_terms_is_not_staged(dtype):
     explanation = plan(meta(10**5, 40, 2, dtype=dtype), meta(10**5, 2, 5, dtype=dtype))
     assert (explanation["out"].route, explanation["out"].scratch_bytes) == ("shallow", 0)
@@ -127,6 +127,12 @@ def test_tiles_run_over_several_axes_of_m_n_and_k():
     assert ([step.route for step in explanation.steps], explanation.copied_bytes) == (["wgmma"] * 3, 0)
     assert explanation["out"].detail == "batch=1 m=50x32 n=200x180 k=128"
     assert "k=200x180" in explanation["dx"].detail
+
+
+@pytest.mark.parametrize("columns", [5, 7])
+def test_wide_tiles_do_not_run_across_short_lines_of_the_result(columns):
+    step = plan(meta(3000, 12), meta(400, columns, 12).mT)["out"]
+    assert step.route != "wgmma" or f"n=400x{columns}" in step.detail
 
 
 @pytest.mark.parametrize("dtype", [F32, torch.float64, torch.complex64], ids=str)

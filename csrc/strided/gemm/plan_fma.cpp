@@ -11,9 +11,6 @@ using namespace boxes;
 // What the driver keeps for each block.
 constexpr int kFixedSharedBytes = 1024;
 
-// The estimate errs more than the other routes' do, so it is stated this much higher. It errs most in fp32.
-double caution(Dtype dtype) { return dtype == Dtype::f32 ? 1.25 : 1.1; }
-
 // A warp's cycles for one term of its squares.
 double term_cycles(Dtype dtype) {
   return dtype == Dtype::c128 ? 31 : dtype == Dtype::c64 ? 16 : dtype == Dtype::f64 ? 6.9 : 5.3;
@@ -64,13 +61,13 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const double cycles = static_cast<double>(ceil_div(jobs, target.processors)) * busy +
                         static_cast<double>(ceil_div(jobs, plan.items)) * waiting;
   const double wasted = static_cast<double>(jobs) * (steps * (a.wasted_bytes + b.wasted_bytes) + c.wasted_bytes);
-  return caution(p.dtype) * (time_of(cycles, bytes_moved(p, {}) + wasted, target) + finishing_cost(plan, target));
+  return time_of(cycles, bytes_moved(p, {}) + wasted, target) + finishing_cost(plan, target);
 }
 
 // No box can be estimated at less.
 double least_estimate(const Product& p, const Target& target) {
   const double terms = static_cast<double>(p.outputs()) * static_cast<double>(count(p.k)) / (32 * kSquare * kSquare);
-  return caution(p.dtype) * time_of(terms * term_cycles(p.dtype) / target.processors, bytes_moved(p, {}), target);
+  return time_of(terms * term_cycles(p.dtype) / target.processors, bytes_moved(p, {}), target);
 }
 
 void consider(Plan plan, const Target& target, std::optional<Plan>& best) {

@@ -44,9 +44,9 @@ double estimate_wgmma(const Plan& plan, const Target& target) {
   const int step = layout.n_blocks * loading(G) +
                    layout.k_blocks * (loading(X) + (layout.sides[DX].access == Access::by8 ? 200 : 450));
   const int64_t stretch =
-      ceil_div(layout.steps, plan.stretches) * step + int64_t{1500} * layout.n_blocks * layout.k_blocks;
+      1200 + ceil_div(layout.steps, plan.stretches) * step + int64_t{1500} * layout.n_blocks * layout.k_blocks;
   const int64_t cycles = ceil_div(count(plan.core.batch) * plan.stretches, plan.items) * stretch;
-  return 2 + cost_of(plan, static_cast<double>(cycles), target);
+  return 3 + cost_of(plan, static_cast<double>(cycles), target);
 }
 
 double estimate_tiny(const Plan& plan, const Target& target) {
@@ -68,7 +68,10 @@ double estimate_tiny(const Plan& plan, const Target& target) {
   const auto stretches = static_cast<double>(plan.stretches);
   const double block = 830 + 3.4 * static_cast<double>(k * n) + row * static_cast<double>(count(p.m)) / stretches;
   const double cycles = block * (2.4 + static_cast<double>(count(p.batch)) * stretches / target.processors);
-  return 1.1 * cost_of(plan, cycles, target) - 1.4;
+  // Short matrices that alternate with those of other blocks are fetched in scraps, and large ones at full speed.
+  const bool alternates = p.m.size() > 1 && least_stride(p.batch, G) < p.m[1].stride[G] && p.m[0].size < 64;
+  const bool streams = first(p.m).size >= 64 && k >= 8;
+  return (alternates ? 1.45 : streams ? 0.93 : 1.1) * cost_of(plan, cycles, target) - 1.4;
 }
 
 std::optional<Plan> plan_wgmma(const Gradients& p, const Target& target) {

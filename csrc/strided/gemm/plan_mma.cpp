@@ -20,9 +20,9 @@ double estimate(const Plan& plan, const Target& target) {
   const int64_t n = count(p.n);
   const bool large = plan.tile == 128;
   const auto moving = [&](int operand) {
-    return (large ? 2.0 : 1.0) * (layout.width[operand] == 1 ? 330 : 120.0 / layout.width[operand]);
+    return (large ? 2.0 : 1.0) * (layout.width[operand] == 1 ? 290 : 490.0 / layout.width[operand]);
   };
-  // A slice takes a least time, or that of its bytes at the L2 cache's 24 a cycle.
+  // A slice takes a least time, or that of its bytes at the L2 cache's 26 a cycle.
   const auto mean = [](int64_t extent, int64_t side) {
     return static_cast<double>(extent) / static_cast<double>(ceil_div(extent, side));
   };
@@ -32,16 +32,15 @@ double estimate(const Plan& plan, const Target& target) {
     return mean(count(side), plan.tile) * static_cast<double>(std::clamp<int64_t>(spacing, 1, 16));
   };
   const double fetched = 2 * (lines(A, p.m) + lines(B, p.n)) * mean(first(p.k).size, kMmaDepth);
-  const double slice = std::max(large ? 1600.0 : 250.0, fetched / 24) + moving(A) + moving(B);
+  const double slice = std::max(large ? 1340.0 : 325.0, fetched / 26) + moving(A) + moving(B);
   const bool direct = plan.partials != 0 || p.addend == Addend::result;
-  const double block = 200 + (large ? 4 : 1) * (direct ? 500 : 50) + (direct ? 0 : (large ? 4 : 1) * moving(C)) +
-                       slice * static_cast<double>(plan.terms);
+  const double block = (large ? 4 : 1) * (direct ? 2150 : 60 + moving(C)) + slice * static_cast<double>(plan.terms);
   const auto blocks = static_cast<double>(count(p.batch) * ceil_div(m, plan.tile) * ceil_div(n, plan.tile) *
                                           std::max<int64_t>(plan.partials, 1));
   // A multiprocessor needs this many blocks to hide their waits.
-  const double resident = large ? 2 : 4;
+  const double resident = large ? 2 : 2.8;
   const double cycles = block * std::max(resident, blocks / target.processors);
-  return kernel_cost(cycles, 1.1 * bytes_moved(p, {}), target) - 1.5 + finishing_cost(plan, target);
+  return kernel_cost(cycles, 1.1 * bytes_moved(p, {}), target) - 0.9 + finishing_cost(plan, target);
 }
 
 void split_sum(Plan& plan, const Target& target) {

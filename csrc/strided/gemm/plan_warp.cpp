@@ -48,9 +48,7 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const double bytes = bytes_moved(p, p.batch);
   const double time =
       kernel_cost(cycles, kind.bytes * bytes + kind.shared_bytes * (bytes_moved(p, {}) - bytes), target) - 2.2;
-  // The estimate errs more than the other routes' do, so it is stated this much higher.
-  constexpr double kCaution = 1.1;
-  return kCaution * (time + finishing_cost(plan, target) + kind.partials * static_cast<double>(plan.partials) / 1000);
+  return time + finishing_cost(plan, target) + kind.partials * static_cast<double>(plan.partials) / 1000;
 }
 
 // Where the estimate holds. It leaves out the cache's limits, which bind where tiles read the same operand many times

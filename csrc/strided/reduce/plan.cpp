@@ -173,7 +173,7 @@ Plan plan_gather(const Reduction& r, const Target& target, Gathering kind) {
   const Axis<5> inner = first(r.axes);
   // Many lines of between one and two groups are mostly partial groups, which a sum can avoid by going down them.
   const bool ragged =
-      kind != Gathering::extremum && r.reduced.size() > 1 && inner.size > kGroup && inner.size < 2 * kGroup;
+      kind != Gathering::extremum && r.reduced.size() > 1 && inner.size > kGroup && inner.size < int64_t{2} * kGroup;
   if (r.inner_is_reduced() && inner.stride[X] == 1 && inner.size >= kGroup && !ragged) {
     plan.route = Route::rows;
     // A line that may start off a vector boundary has one more, partial, group.

@@ -79,8 +79,10 @@ void sum_columns(const Reduction& r, const Plan& plan, const SumOptions& options
     const auto p = gather_params(r, plan, Sum<T, false>{buffers.out, nullptr, options, double(r.length())}, buffers);
     if (plan.order == Order::across_runs) {
       const RunIndexer<2> runs(runs_across(r, plan));
-      const auto kernel = for_width<T>(
-          plan, [](auto width) { return sum_across_kernel < T, sizeof(T) == 2 ? decltype(width)::value : 1 > ; });
+      const auto kernel = for_width<T>(plan, [](auto width) {
+        constexpr int V = sizeof(T) == 2 ? decltype(width)::value : 1;
+        return sum_across_kernel<T, V>;
+      });
       return launch_flat<Start::early>(kernel, runs.total, stream, {p, runs});
     }
     const auto kernel = for_width<T>(plan, [](auto width) { return sum_down_kernel<T, decltype(width)::value>; });

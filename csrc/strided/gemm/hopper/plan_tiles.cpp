@@ -27,6 +27,15 @@ double storing(const Plan& plan, Access access) {
                                                                                  : 2100);
 }
 
+// A wide tile of a result with short lines writes a sector or two at each of many places, and one that runs across the
+// lines writes single elements. This is the slowdown for each block of its width.
+double scattering(const Plan& plan) {
+  const Product& p = plan.core;
+  if (p.n.size() <= 1 || plan.partials != 0) return 0;
+  if (least_stride(rest(p.n), C) < std::min(p.n[0].stride[C], least_stride(p.m, C))) return 2;
+  return p.n[0].size <= 24 ? 0.25 : 0;
+}
+
 double estimate(const Plan& plan, const TileLayout& layout, const Target& target) {
   const Product& p = plan.core;
   const double blocks = plan.tile / static_cast<double>(kSide);
@@ -35,9 +44,7 @@ double estimate(const Plan& plan, const TileLayout& layout, const Target& target
   const int64_t tiles = count(p.batch) * layout.down * layout.across * std::max<int64_t>(plan.partials, 1);
   const double tile = slice * static_cast<double>(plan.terms) + 500 + blocks * storing(plan, layout.sides[C].access);
   const double cycles = 4000 + tile * static_cast<double>(ceil_div(tiles, target.processors));
-  // A wide tile of a result with short lines writes a sector or less at each of many places.
-  const bool scattered = p.n.size() > 1 && first(p.n).size <= 16 && plan.partials == 0;
-  return (scattered ? 1 + blocks / 4 : 1) * kernel_cost(cycles, bytes_moved(p, {}), target) - 0.6 +
+  return (1 + blocks * scattering(plan)) * kernel_cost(cycles, bytes_moved(p, {}), target) - 0.6 +
          finishing_cost(plan, target);
 }
 
