@@ -209,6 +209,18 @@ def test_sums_over_many_ragged_lines(device, op):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(2, 140001), (3, 3, 50003), (1401, 7, 97)], ids=str)
+@pytest.mark.parametrize("op", ["amax", "min"])
+def test_extrema_of_many_short_odd_columns(op, shape):
+    for dtype, kind, layout in zip(REAL, cycle(["nans", "ties"]), cycle(["contiguous", "stepped", "padded"])):
+        check(op, LAYOUTS[layout](data(shape, dtype, "cuda", kind)), [-2], grad_layout=layout)
+    x = torch.randint(3, shape, device="cuda")
+    out = ops.amax(x, [-2])
+    ties = x == out.unsqueeze(-2)
+    assert torch.equal(ops.amax_grad(x, out, torch.full_like(out, 420), [-2]), ties * 420 // ties.sum(-2, True))
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("rows", [4801, 37501])
 @pytest.mark.parametrize("op", ["sum", "amax"])
 def test_long_columns_in_short_padded_lines(op, rows):

@@ -25,6 +25,9 @@ void extremum(const Reduction& r, const Plan& plan, int sign, Selection selectio
 // grad and record to dx. An extremum past kMaskLength elements also needs x and out.
 void spread(const Reduction& r, const Plan& plan, Selection selection, const Buffers& buffers, cudaStream_t stream);
 
+// The same, for a plan that goes across.
+void spread_across(const Reduction& r, Selection selection, const Buffers& buffers, cudaStream_t stream);
+
 // flip_key over a contiguous array, which may be in place.
 template <class Key>
 void flip_keys(const Key* from, Key* to, int64_t elements, int nan_sign, cudaStream_t stream);

@@ -62,7 +62,7 @@ void split(Plan& plan, int64_t teams, int64_t least_groups_per_lane, int64_t thr
   plan.splits = ceil_div(plan.groups, plan.stretch);
 }
 
-bool has_many_short_sums(const Reduction& r, const Target& target) {
+bool has_many_short_results(const Reduction& r, const Target& target) {
   return r.reduced.size() == 1 && r.length() <= 12 && r.outputs() >= int64_t{1024} * target.processors;
 }
 
@@ -74,13 +74,13 @@ int width_across(const Reduction& r) {
 
 // So few bytes go into each result that writing it is much of the work, which the other kernels do piecemeal.
 bool is_bound_by_writing(const Reduction& r, const Target& target) {
-  return has_many_short_sums(r, target) && r.length() * size_of(r.dtype) <= (width_across(r) > 1 ? 16 : 8);
+  return has_many_short_results(r, target) && r.length() * size_of(r.dtype) <= (width_across(r) > 1 ? 16 : 8);
 }
 
 // A thread with so short a column, and no vector of them, would spend its time finding it.
 bool goes_across(const Reduction& r, const Plan& plan, const Target& target) {
   const bool long_lines = r.length() <= 3 || (!r.inner_is_reduced() && first(r.kept).size >= kGroup);
-  return plan.width == 1 && long_lines && has_many_short_sums(r, target);
+  return plan.width == 1 && long_lines && has_many_short_results(r, target);
 }
 
 Plan plan_across(const Reduction& r, const Target& target) {
@@ -219,6 +219,8 @@ Plan plan_spread(const Reduction& r, const Target& target) {
   } else {
     plan.route = Route::columns;
     plan.width = column_width(r, [&](int columns) { return inner % columns == 0; });
+    if (plan.width == 1 && has_many_short_results(r, target) && r.length() * size_of(r.dtype) < 32)
+      plan.order = Order::across_runs;
     plan.groups = r.length();
     // A long stretch spreads the cost of reading a record, which a thread does once for each of its columns.
     plan.stretch = r.outputs() / plan.width * r.length() >= 32 * wanted_threads(target, 64) ? 32 : 8;

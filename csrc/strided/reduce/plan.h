@@ -40,7 +40,7 @@ enum class Route : uint8_t {
   loops,       // the CPU's
 };
 
-// How the columns route visits x. Only a sum that writes no record is free to go out of turn.
+// How the columns route visits x. Going forward, only a sum that writes no record is free to go out of turn.
 enum class Order : uint8_t {
   in_turn,      // a group is consecutive elements of one result
   down_runs,    // a group is a run along the longest reduced axis

@@ -293,6 +293,7 @@ void spread_as(const Reduction& r, const Plan& plan, Selection selection, const 
 }  // namespace
 
 void spread(const Reduction& r, const Plan& plan, Selection selection, const Buffers& buffers, cudaStream_t stream) {
+  if (plan.order == Order::across_runs) return spread_across(r, selection, buffers, stream);
   const auto run = [&](auto zero) { spread_as<decltype(zero)>(r, plan, selection, buffers, stream); };
   selection == Selection::not_nan ? dispatch_floating(r.dtype, run) : dispatch_ordered(r.dtype, run);
 }
