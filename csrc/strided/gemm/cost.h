@@ -1,5 +1,5 @@
 // Estimated times in microseconds. They only rank plans, so what matters is their ratios. The GPU figures
-// were fitted to the candidate plans of some 10,000 random products on an H100.
+// were fitted to the candidate plans of 10,000 or more random products on an H100.
 #pragma once
 
 #include "strided/gemm/plan.h"
