@@ -20,12 +20,14 @@ struct BlasKind {
 
 BlasKind half_kind(const Product& core, int alignment) {
   const bool single = count(core.batch) == 1;
+  const int64_t k = count(core.k);
   // cuBLAS keeps its fastest tensor-core kernels for lines that start and end on 16 bytes. They take no pointer arrays.
   if (alignment == kVectorBytes) {
-    return single ? BlasKind{64, 2.5, 2.2, 0.012, 2.2, 0.87, 0.15}
+    return single ? BlasKind{64, 2.5, 2.2, 0.012, 2.2, 0.87, 0.15, k > 20000 ? 1.3 : 1}
                   : BlasKind{64, 2.8, 2.6, 0.0099, 1.1, 0.75, 0.21, core.batch.size() > 1 ? 1.4 : 1};
   }
-  if (!single && std::max(count(core.m), count(core.n)) <= 16) return {16, 3.1, 1.2, 0.0094, 6.8, 0.74, 1.4};
+  if (!single && std::max(count(core.m), count(core.n)) <= 16)
+    return {16, 3.1, 1.2, 0.0094, 6.8, 0.74, 1.4, alignment < 4 && k > 64 ? 1.7 : 1};
   if (alignment >= 4)
     return single ? BlasKind{64, 3.2, 3.4, 0.064, 5, 1.4, 0.33} : BlasKind{64, 3, 1.9, 0.014, 2.3, 1.8, 0.4};
   return single ? BlasKind{64, 4.4, 3.6, 0.11, 2.8, 1.6, 0.24} : BlasKind{64, 3.1, 4.3, 0.039, 7.3, 2.5, 0.4};
@@ -49,6 +51,10 @@ BlasKind kind_of(const Product& core, int alignment, const Target& target) {
   if (core.dtype == Dtype::c128)
     return single ? BlasKind{16, 3.9, 1.7, 0.031, 3.4, 1.1, 0.6} : BlasKind{16, 4.4, 2.1, 0.032, 1.9, 0.92, 0.54};
   const auto term = [&](double without_tf32) { return target.tf32 ? 0.01 : without_tf32; };
+  // A batch of few rows has a kernel that splits a long sum, if both operands are contiguous along it.
+  const Axis<3> k = first(core.k);
+  if (!single && count(core.m) <= 16 && k.size >= 128 && k.stride[A] == 1 && k.stride[B] == 1)
+    return {32, 2.8, 1.7, term(0.058), 4, 0.54, 1.2};
   if (shorter <= 16) {
     return single ? BlasKind{32, 4.2, 1, term(0.095), 9.2, 0.99, 0.48}
                   : BlasKind{32, 2.8, 1.7, term(0.058), 9.1, 0.54, 2.8};
@@ -153,7 +159,7 @@ double packing_cost(const Packing& packing, Dtype dtype, const Target& target) {
   const bool lines = first(axes).stride[0] == 1 && line_bytes >= 32;
   const auto nearest = std::find_if(axes.begin(), axes.end(), [&](const auto& a) { return a.stride[0] == spacing; });
   const bool tiles = nearest != axes.end() && std::min(count(Axes<2>(axes.begin(), nearest)), nearest->size) >= 24;
-  const auto bytes = static_cast<double>((count(axes) * std::min(spacing, 32 / width) + packing.elements) * width);
+  const double bytes = 32 * footprint(project(axes, 0), width, 32) + static_cast<double>(packing.elements * width);
   const double moving = bytes / bytes_per_microsecond(target) * (0.88 + (tiles ? 0 : 16 / line_bytes));
   const double indexing = lines ? 0 : 0.33e-6 * static_cast<double>(count(axes));
   // Each margin is zeroed by a small kernel of its own.
