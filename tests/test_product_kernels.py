@@ -54,6 +54,27 @@ def test_tiles(shapes, routes):
     check(shapes, HALF, routes, "wgmma" if routes == "kernels" else "mma", one_pass=False)
 
 
+@pytest.mark.parametrize("routes", ["kernels", "mma"])
+@pytest.mark.parametrize(
+    ("shapes", "small"),
+    [
+        (((170003, 24), (24, 16)), "y"),
+        (((90001, 100), (100, 120)), "y"),
+        (((40, 1301, 136), (136, 72)), "y"),
+        (((52001, 197), (197, 49)), "y"),
+        (((49, 64), (1700, 64, 197)), "x"),
+    ],
+    ids=str,
+)
+def test_a_small_operand_that_every_tile_reads(shapes, small, routes):
+    with torchops.routes(routes):
+        for layout, dtype in zip(LAYOUT_NAMES, itertools.cycle(HALF)):
+            x, y = (make(shape, dtype, "cuda", layout) for shape in shapes)
+            if (layout, routes, torch.cuda.get_device_capability()) == ("contiguous", "kernels", (9, 0)):
+                assert f"keeps {small}" in torchops.explain("matmul", x, y, quiet=True)["out"].detail
+            assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((x @ y).shape, dtype, "cuda"))
+
+
 @pytest.mark.parametrize(
     "shapes",
     [

@@ -215,3 +215,26 @@ def test_explain_prints_and_takes_real_tensors(capsys):
     assert str(explanation).splitlines()[:2] == ["plan for cpu", "forward   out: blas (batch=1 m=512 n=48 k=32)"]
     with pytest.raises(ValueError, match="no operator named"):
         torchops.explain("conv", torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "kept"),
+    [
+        (meta(170003, 24), meta(24, 16), ["y"]),
+        (meta(52001, 197), meta(197, 49), ["y"]),
+        (meta(49, 64), meta(1700, 64, 197), ["x"]),
+        (meta(900, 49, 64), meta(900, 64, 40), []),  # each matrix has its own operands
+        (meta(52001, 1001), meta(1001, 49), []),  # more slices than stages
+        (meta(52001, 49), meta(49, 1001), []),  # tiles in a row read different columns
+    ],
+)
+def test_an_operand_stays_in_shared_memory_only_if_every_tile_reads_it_whole(x, y, kept):
+    with torchops.routes("kernels"):
+        step = plan(x, y)["out"]
+    assert step.route == "wgmma"
+    assert re.findall(r"keeps (\w+)", step.detail) == kept
+
+
+def test_wgmma_does_not_write_a_large_result_across_its_lines():
+    step = plan(meta(19830, 197, 7).mT, meta(197, 12))["dx"]
+    assert step.route != "wgmma"

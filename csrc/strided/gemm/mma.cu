@@ -163,7 +163,7 @@ void run_as(const Plan& plan, const Operands& operands, cudaStream_t stream) {
   const Axis<3> m = first(core.m), n = first(core.n), k = first(core.k);
   const MmaLayout layout(core);
   const auto lines = [&](int operand, const Axis<3>& across, const Axis<3>& along) {
-    return Lines{across.stride[operand], along.stride[operand], layout.width[operand]};
+    return Lines{across.stride[operand], along.stride[operand], layout.width[operand], layout.reread[operand]};
   };
   const int64_t down = ceil_div(m.size, plan.tile), across = ceil_div(n.size, plan.tile);
   const int64_t stretches = std::max<int64_t>(plan.partials, 1), per_run = ceil_div(k.size, kMmaDepth);

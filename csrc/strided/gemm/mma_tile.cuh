@@ -16,6 +16,8 @@ constexpr int pitch_of(int length) { return length + 8; }
 struct Lines {
   int64_t line_stride, element_stride;
   int width;  // elements in the widest access that every line is aligned to: 8, 4, 2 or 1
+  // Whole vectors pass the L1 cache by, unless so many blocks read them that they would queue at one slice of the L2.
+  bool reread;
 };
 
 // Each thread keeps its place along the lines and steps across them.
@@ -66,7 +68,7 @@ STRIDED_INLINE void load_tile(Bits* tile, const Bits* global, const Lines& g, in
         const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(tile + mine.slot(turn)));
         const int size = Mine::has(turn, room) ? bytes : 0;
         const Bits* source = size != 0 ? from : global;
-        if constexpr (width() == 8) {
+        if (width() == 8 && !g.reread) {
           asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(source), "r"(size) : "memory");
         } else {
           asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(source), "n"(2 * width()),

@@ -78,6 +78,13 @@ Summary summarize(const Plan& plan, const std::array<const char*, 3>& names, con
   if (!plan.calls.empty()) text += ", " + describe(plan.calls) + " calls";
   if (!plan.steps.empty()) text += ", summed over " + describe(plan.steps) + " calls";
   if (core.addend == Addend::row) text += ", bias in the epilogue";
+  if (plan.route == Route::wgmma && plan.partials == 0) {
+    const TileLayout layout(plan.core, plan.tile);
+    for (int operand : {A, B}) {
+      if (layout.kept[plan.transposed ? 1 - operand : operand])
+        text += std::string(", keeps ") + names[operand] + " in shared memory";
+    }
+  }
   for (int operand : {A, B, C}) {
     const auto& packing = plan.packed[operand];
     if (!packing) continue;

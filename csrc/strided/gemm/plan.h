@@ -111,6 +111,7 @@ struct MmaLayout {
 
   std::array<bool, 2> along_k{};  // whether A and B are nearer to contiguous along the sum
   std::array<int, 3> width{};     // elements per access
+  std::array<bool, 3> reread{};   // a small matrix that many blocks read
 };
 
 // How the wgmma route cuts a core into tiles of `tile` columns, and moves them.
@@ -121,6 +122,8 @@ struct TileLayout {
   int64_t m_run, n_run, k_run;
   int64_t down, across, slices;
   hopper::Memory memory;
+  // Whether every tile finds the same blocks of A, or of B, in the same stages, so that they need loading only once.
+  std::array<bool, 2> kept{};
 };
 
 // Scratch for the pointer arrays of a BLAS batch that has several axes.

@@ -68,6 +68,12 @@ MmaLayout::MmaLayout(const Product& p) {
     width[operand] =
         along[operand].stride[operand] == 1 ? std::min(p.alignment[operand], alignment_of(2 * strides)) / 2 : 1;
   }
+  for (int operand : {A, B}) {
+    const auto [own, other] = operand == A ? std::pair(m.size, n.size) : std::pair(n.size, m.size);
+    int64_t readers = ceil_div(other, 64);
+    for (const auto& axis : p.batch) readers *= axis.stride[operand] == 0 ? axis.size : 1;
+    reread[operand] = readers >= 8 && count(p.k) <= (1 << 14) / own;
+  }
 }
 
 std::optional<Plan> plan_mma(const Product& product, const Target& target) {

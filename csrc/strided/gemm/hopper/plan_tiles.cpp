@@ -11,6 +11,9 @@ namespace {
 // Each operand's groups: M, N and K are 0, 1 and 2.
 constexpr int kGroups[3][2] = {{0, 2}, {1, 2}, {0, 1}};
 
+// Two stages are being multiplied while a third is settled.
+constexpr int kLeastStages = 3;
+
 // Multiprocessor cycles for one block of an operand, measured on an H100.
 double loading(Access access) {
   return access == Access::boxes ? 0
@@ -36,16 +39,27 @@ double scattering(const Plan& plan) {
   return p.n[0].size <= 24 ? 0.25 : 0;
 }
 
+// The least microseconds for a result that has no lines, so that the L2 cache takes each element by itself.
+double single_writes(const Plan& plan) {
+  const int64_t spacing = first(plan.core.n).stride[C];
+  if (spacing <= 1 || plan.partials != 0) return 0;
+  return 0.9e-6 * static_cast<double>(plan.core.outputs()) * static_cast<double>(std::clamp<int64_t>(spacing, 5, 24));
+}
+
 double estimate(const Plan& plan, const TileLayout& layout, const Target& target) {
   const Product& p = plan.core;
   const double blocks = plan.tile / static_cast<double>(kSide);
-  const double slice = std::max({std::array{500.0, 640.0, 1000.0, 1450.0}.at(plan.tile / kSide - 1),
-                                 2 * loading(layout.sides[A].access), blocks * loading(layout.sides[B].access)});
+  const auto block = [&](int operand) {
+    return layout.kept.at(operand) ? 0 : loading(layout.sides.at(operand).access);
+  };
+  const double slice =
+      std::max({std::array{500.0, 640.0, 1000.0, 1450.0}.at(plan.tile / kSide - 1), 2 * block(A), blocks * block(B)});
   const int64_t tiles = count(p.batch) * layout.down * layout.across * std::max<int64_t>(plan.partials, 1);
   const double tile = slice * static_cast<double>(plan.terms) + 500 + blocks * storing(plan, layout.sides[C].access);
   const double cycles = 4000 + tile * static_cast<double>(ceil_div(tiles, target.processors));
-  return (1 + blocks * scattering(plan)) * kernel_cost(cycles, bytes_moved(p, {}), target) - 0.6 +
-         finishing_cost(plan, target);
+  const double time = (1 + blocks * scattering(plan)) * kernel_cost(cycles, bytes_moved(p, {}), target) - 0.6;
+  // A wide tile leaves room for few stages, which hide less of the wait for memory.
+  return std::max((blocks > 2 ? 1.15 : 1) * time, single_writes(plan)) + finishing_cost(plan, target);
 }
 
 }  // namespace
@@ -85,9 +99,18 @@ TileLayout::TileLayout(const Product& p, int tile) {
   const bool skewed = sides[A].access == Access::skewed || sides[B].access == Access::skewed;
   // Copies of under 16 bytes wait in the L1 cache, which has only what shared memory leaves.
   const bool cached = std::min(sides[A].access, sides[B].access) < Access::by8;
+  const auto with = [&](int stages) {
+    return Memory::of(stages, stages * (2 + tile / kSide), false, skewed, tile / kSide);
+  };
   for (int stages = Memory::kMostStages;
-       memory.bytes == 0 || memory.bytes > (cached && stages >= 3 ? 163 * 1024 : Memory::kCapacity); --stages)
-    memory = Memory::of(stages, stages * (2 + tile / kSide), false, skewed, tile / kSide);
+       memory.bytes == 0 || memory.bytes > (cached && stages >= kLeastStages ? 163 * 1024 : Memory::kCapacity);
+       --stages)
+    memory = with(stages);
+  // An operand that all tiles share can stay if each stage always holds the same slice, which is worth a few stages.
+  const auto whole_laps = static_cast<int>(memory.stages / slices * slices);
+  if (whole_laps < kLeastStages) return;
+  kept = {down == 1 && reach(p.batch, A) == 1, across == 1 && reach(p.batch, B) == 1};
+  if (kept[A] || kept[B]) memory = with(whole_laps);
 }
 
 std::optional<Plan> plan_wgmma(const Product& product, const Target& target) {
@@ -98,8 +121,7 @@ std::optional<Plan> plan_wgmma(const Product& product, const Target& target) {
     Product& p = plan.core;
     const TileLayout layout(p, plan.tile);
     if (layout.sides[A].access == Access::single || layout.sides[B].access == Access::single) return;
-    // Two stages are being multiplied while a third is settled.
-    if (layout.memory.stages < 3) return;
+    if (layout.memory.stages < kLeastStages) return;
     if (!is_indexable({p.batch, p.m, p.n, p.k}) || count(p.batch) * layout.down * layout.across > INT32_MAX / 2) return;
     plan.items = target.processors;
     split_slices(plan, layout.slices, plan.items / (count(p.batch) * layout.down * layout.across));

@@ -21,13 +21,14 @@ class Ring {
   }
 
   STRIDED_INLINE int stage() const { return stage_; }
+  STRIDED_INLINE bool has_lapped() const { return laps_ != 0; }
   STRIDED_INLINE uint32_t full() const { return barriers_ + 16 * stage_; }
 
   STRIDED_INLINE void advance() {
-    if (++stage_ == stages_) stage_ = 0, phase_ ^= 1;
+    if (++stage_ == stages_) stage_ = 0, ++laps_;
   }
 
-  STRIDED_INLINE void wait_until_empty() const { wait(full() + 8, phase_ ^ 1); }
+  STRIDED_INLINE void wait_until_empty() const { wait(full() + 8, ~laps_ & 1); }
 
   // A loading thread arrives in one of three ways: now, when its copies land, or when this many bytes of boxes do.
   STRIDED_INLINE void fill() const { arrive(full()); }
@@ -39,7 +40,7 @@ class Ring {
   }
 
   STRIDED_INLINE void wait_until_full(bool filled_by_threads) const {
-    wait(full(), phase_);
+    wait(full(), laps_ & 1);
     if (filled_by_threads) fence_async();
   }
 
@@ -62,7 +63,7 @@ class Ring {
   }
 
   uint32_t barriers_;
-  int stages_, stage_ = 0, phase_ = 0;
+  int stages_, stage_ = 0, laps_ = 0;
 };
 
 // A block starts with 128 registers a thread, and the sums alone may take as many.

@@ -21,6 +21,7 @@ struct Params {
   bool has_bias, rows_first;
   Divisor32 inner_tiles, outer_tiles, stretches;
   int tiles, slices, slices_per_stretch;
+  bool kept[2];
   int64_t partial_elements;  // 0 if the result is written directly
 };
 
@@ -52,12 +53,24 @@ struct Share {
   }
 };
 
+// Hands on the stages of the tiles from `index` on, which still hold a kept operand's blocks.
+STRIDED_INLINE void pass_stages(const Params& p, Ring ring, int index) {
+  for (; index < p.tiles; index += gridDim.x) {
+#pragma unroll 1
+    for (int slice = 0; slice < p.slices; ++slice, ring.advance()) {
+      ring.wait_until_empty();
+      ring.fill();
+    }
+  }
+}
+
 // One thread of each warp loads one block of each slice.
 template <int kBlocks>
 STRIDED_INLINE void load_by_boxes(const Params& p, Share<kBlocks> share, Ring ring, int block) {
   if (block >= share.blocks() || lane_index() != 0) return;
   const View& view = p.views[share.operand];
-  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+  int index = blockIdx.x;
+  for (; index < p.tiles && !(p.kept[share.operand] && ring.has_lapped()); index += gridDim.x) {
     const Tile tile(p, index);
     Piece own = view.groups[0].at(share.start(tile) + block * kSide);
     own.offset += view.batch.at(tile.item).offset;
@@ -69,6 +82,7 @@ STRIDED_INLINE void load_by_boxes(const Params& p, Share<kBlocks> share, Ring ri
       box.load(block_address(share.slot(ring) + block), p.maps[share.operand], ring.full());
     }
   }
+  pass_stages(p, ring, index);
 }
 
 template <Access kAccess, int kBlocks>
@@ -88,7 +102,8 @@ STRIDED_INLINE void load_by_threads(const Params& p, Share<kBlocks> share, Ring 
       behind.advance();
     }
   };
-  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+  int index = blockIdx.x;
+  for (; index < p.tiles && !(p.kept[share.operand] && ring.has_lapped()); index += gridDim.x) {
     const Tile tile(p, index);
     const Bits* base = view.data + view.batch.at(tile.item).offset;
     Piece own[kMost];
@@ -114,6 +129,7 @@ STRIDED_INLINE void load_by_threads(const Params& p, Share<kBlocks> share, Ring 
   }
   wait_for_copies();
   settle();
+  pass_stages(p, ring, index);
 }
 
 template <class T, int kBlocks>
@@ -221,6 +237,7 @@ void run_wgmma(const Plan& plan, const Operands& operands, cudaStream_t stream) 
                  static_cast<int>(tiles),
                  static_cast<int>(layout.slices),
                  static_cast<int>(plan.terms),
+                 {stretches == 1 && layout.kept[A], stretches == 1 && layout.kept[B]},
                  plan.partials != 0 ? core.outputs() : 0};
   const int blocks = plan.tile / kSide;
   launch(core.dtype == Dtype::f16 ? kernel_for<__half>(blocks) : kernel_for<__nv_bfloat16>(blocks),
