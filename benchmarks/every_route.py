@@ -44,7 +44,7 @@ REDUCTIONS = [
     ((1501, 70, 3), 1),
     ((3, 5, 13, 24), (0, 2)),
 ]
-# Large enough for a thread to take several columns.
+# Large enough for a thread to take several columns, or several rounds of a row.
 WIDE_REDUCTIONS = [
     ((5, 11999, 36), 1),
     ((263001, 8), 0),
@@ -54,6 +54,7 @@ WIDE_REDUCTIONS = [
     ((2, 300008), 0),
     ((15001, 3, 12), 1),
     ((24001, 3, 2), (0, 2)),
+    ((9001, 333), 1),
 ]
 SOLVES = [
     ((701, 3, 3), (701, 3, 1)),

@@ -133,6 +133,19 @@ def test_many_odd_rows(device, op, length):
         check(op, LAYOUTS[layout](data((4500, length), torch.bfloat16, device, kind)), [1])
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(70001, 24), (17001, 88), (9001, 256), (9001, 333), (9001, 3, 40)], ids=str)
+@pytest.mark.parametrize("op", ["mean", "nansum", "amax", "min"])
+def test_rows_enough_for_a_lane_to_take_several_rounds(op, shape):
+    for kind, dtype, layout in (
+        ("nans", torch.bfloat16, "misaligned"),
+        ("ties", torch.float32, "contiguous"),
+        ("ties", torch.float32, "odd_padded"),
+        ("random", torch.float64, "misaligned"),
+    ):
+        check(op, LAYOUTS[layout](data(shape, dtype, "cuda", kind)), list(range(1, len(shape))))
+
+
 @pytest.mark.parametrize("shape", [(1601, 70, 3), (431, 33, 13), (90001, 4, 6), (101, 130, 49)], ids=str)
 @pytest.mark.parametrize("op", ["mean", "nansum", "amax", "min"])
 def test_many_narrow_columns(device, op, shape):
@@ -199,6 +212,15 @@ def test_many_sums_of_a_few_bytes(op, shape, dim):
     x = data(shape, torch.float16, "cuda", "random")
     want, magnitude, _ = definition(op, exact(x), [dim], exact(x).sum(dim, True))
     assert_same(getattr(ops, op)(x, [dim], dtype=torch.float32), want, magnitude, terms=shape[dim])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(91, 2, 300, 5), (41, 4, 280, 12), (23, 7, 1001, 6)], ids=str)
+def test_short_sums_whose_lines_the_result_interleaves(shape):
+    for dtype in FLOATING:
+        x = data(shape, dtype, "cuda", "random")
+        check("mean", x.mT.contiguous().mT, [1])
+    check("sum", data(shape, torch.float64, "cuda", "random"), [1])
 
 
 @pytest.mark.parametrize("op", SUMS)

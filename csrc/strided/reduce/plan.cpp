@@ -77,6 +77,15 @@ bool is_bound_by_writing(const Reduction& r, const Target& target) {
   return has_many_short_results(r, target) && r.length() * size_of(r.dtype) <= (width_across(r) > 1 ? 16 : 8);
 }
 
+// Short columns that a thread would spend its time writing: pairs of the widest reals, or long lines that the result
+// interleaves, so that each of its sectors would be shared by several blocks.
+bool is_written_poorly(const Reduction& r, const Target& target) {
+  if (!has_many_short_results(r, target) || r.inner_is_reduced()) return false;
+  const Axis<5> line = first(r.kept);
+  const bool interleaved = line.size >= kThreads && line.stride[OUT] > 1 && line.stride[OUT] <= 16;
+  return r.length() * size_of(r.dtype) <= (interleaved ? 32 : r.dtype == Dtype::f64 ? 16 : 0);
+}
+
 // A thread with so short a column, and no vector of them, would spend its time finding it.
 bool goes_across(const Reduction& r, const Plan& plan, const Target& target) {
   const bool long_lines = r.length() <= 3 || (!r.inner_is_reduced() && first(r.kept).size >= kGroup);
@@ -100,6 +109,17 @@ int64_t threads_across(const Reduction& r, int width) {
   const bool joins_axes = elements >= 1 << 21 && !r.inner_is_reduced() && !r.reduced.empty();
   const int64_t most = elements >= 1 << 24 && width * size_of(r.dtype) <= 4 ? 128 : 32;
   return std::min(most, next_power_of_two((joins_axes ? r.pitch() : first(r.kept).size) / width));
+}
+
+// Lanes that read a row in one round, unless there are rows enough to keep the GPU busy with fewer. Several rounds then
+// share the cost of finding and merging a row, and leave fewer lanes idle in the last.
+int lanes_of_a_row(const Reduction& r, int64_t loads, const Target& target) {
+  int64_t lanes = std::min<int64_t>(32, next_power_of_two(loads));
+  // Lines of whole groups are cheap to find, and lose more by being read in short pieces.
+  const int64_t least = r.x_has_vectors(kGroup) ? 8 : 1;
+  while (lanes > least && loads <= 5 * (lanes / 2) && r.outputs() * (lanes / 2) >= int64_t{512} * target.processors)
+    lanes /= 2;
+  return static_cast<int>(lanes);
 }
 
 Plan plan_columns(Plan plan, const Reduction& r, const Target& target, Gathering kind) {
@@ -168,6 +188,7 @@ Plan plan_gather(const Reduction& r, const Target& target, Gathering kind) {
     staged->marks = marking;
     return *staged;
   }
+  if (kind == Gathering::sum && is_written_poorly(r, target)) return plan_across(r, target);
   Plan plan;
   plan.marks = marking && r.x_is_dense() && r.x_has_vectors(kGroup);
   const Axis<5> inner = first(r.axes);
@@ -180,7 +201,7 @@ Plan plan_gather(const Reduction& r, const Target& target, Gathering kind) {
     const int64_t per_line = ceil_div(inner.size, kGroup) + (r.x_has_vectors(kVectorBytes / width) ? 0 : 1);
     const int64_t in_flight = std::max<int64_t>(1, 8 / width);
     plan.groups = per_line * count(rest(r.reduced));
-    plan.lanes = static_cast<int>(std::min<int64_t>(32, next_power_of_two(ceil_div(plan.groups, in_flight))));
+    plan.lanes = lanes_of_a_row(r, ceil_div(plan.groups, in_flight), target);
     split(plan, r.outputs(), 2 * in_flight, wanted_threads(target, 64));
     // A second kernel takes longer than a second round of reads.
     if (plan.lanes == 32 && plan.groups > 32 * in_flight && (plan.splits > 1 || r.outputs() <= target.processors) &&
