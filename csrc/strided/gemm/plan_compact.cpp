@@ -34,7 +34,8 @@ double estimate(const Plan& plan, double bytes, const Target& target) {
   constexpr double kHeadStart = 2.4;
   const double time = (is_half(p.dtype) ? 1 : 1.1) * kernel_cost(cycles, bytes, target) - kHeadStart;
   // A longer run depends on what the caches keep, which this does not model, so it has to win by more.
-  return time + (count(p.k) > 64 ? 0.45 : 0.2) * std::max(0.0, time - 5) + finishing_cost(plan, target);
+  return time + (is_half(p.dtype) && count(p.k) > 64 ? 0.45 : 0.2) * std::max(0.0, time - 5) +
+         finishing_cost(plan, target);
 }
 
 }  // namespace
