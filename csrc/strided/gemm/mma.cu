@@ -25,7 +25,6 @@ struct Params {
 template <int kSide>
 struct Shape {
   static constexpr int kThreads = 2 * kSide, kStages = mma_stages(kSide);
-  static constexpr int kWarpRows = kSide / 2, kWarpColumns = 32;
   // Room for an operand's tile in either order.
   static constexpr int kOperand = std::max(kSide * pitch_of(kMmaDepth), kMmaDepth* pitch_of(kSide));
 };
@@ -34,6 +33,7 @@ template <class T, int kSide, bool kAAlongK, bool kBAlongK>
 __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(const __grid_constant__ Params<T> p) {
 #if __CUDA_ARCH__ >= 800
   using S = Shape<kSide>;
+  constexpr int kWarpRows = kSide / 2, kWarpColumns = 32;
   int item = blockIdx.x;
   const int first_column = p.tiles_across.split(item) * kSide, first_row = p.tiles_down.split(item) * kSide;
   const int stretch = p.stretches.split(item);
@@ -47,9 +47,9 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(con
   };
 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int warp_row = warp % 2 * S::kWarpRows, warp_column = warp / 2 * S::kWarpColumns;
+  const int warp_row = warp % 2 * kWarpRows, warp_column = warp / 2 * kWarpColumns;
   const bool has_work = warp_row < rows && warp_column < columns;
-  float sums[S::kWarpRows / 16][S::kWarpColumns / 8][4] = {};
+  float sums[kWarpRows / 16][kWarpColumns / 8][4] = {};
 
   // The first turns only load.
   for (int slice = 1 - S::kStages; slice < slices; ++slice) {
@@ -78,19 +78,19 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(con
 #pragma unroll
     for (int k = 0; k < kMmaDepth; k += 16) {
       if (k >= p.k) break;
-      uint32_t right[S::kWarpColumns / 16][4];
+      uint32_t right[kWarpColumns / 16][4];
 #pragma unroll
-      for (int j = 0; j < S::kWarpColumns / 16; ++j) {
+      for (int j = 0; j < kWarpColumns / 16; ++j) {
         load_fragments<kBAlongK, true, pitch_of(kBAlongK ? kMmaDepth : kSide)>(right[j], stage(slice) + S::kOperand,
                                                                                warp_column + 16 * j, k);
       }
 #pragma unroll
-      for (int i = 0; i < S::kWarpRows / 16; ++i) {
+      for (int i = 0; i < kWarpRows / 16; ++i) {
         uint32_t left[4];
         load_fragments<kAAlongK, false, pitch_of(kAAlongK ? kMmaDepth : kSide)>(left, stage(slice), warp_row + 16 * i,
                                                                                 k);
 #pragma unroll
-        for (int j = 0; j < S::kWarpColumns / 8; ++j) {
+        for (int j = 0; j < kWarpColumns / 8; ++j) {
           multiply_add<T>(sums[i][j], left, right[j / 2][j % 2 * 2], right[j / 2][j % 2 * 2 + 1]);
         }
       }
@@ -100,9 +100,9 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(con
   // A thread holds pairs of neighbouring columns.
   const auto for_each_pair = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < S::kWarpRows / 8; ++i) {
+    for (int i = 0; i < kWarpRows / 8; ++i) {
 #pragma unroll
-      for (int j = 0; j < S::kWarpColumns / 8; ++j) {
+      for (int j = 0; j < kWarpColumns / 8; ++j) {
         float* pair = sums[i / 2][j] + i % 2 * 2;
         visit(warp_row + 8 * i + lane / 4, warp_column + 8 * j + lane % 4 * 2, pair[0], pair[1]);
       }
