@@ -100,6 +100,16 @@ def test_a_sum_of_a_few_terms_is_not_staged(dtype):
     assert (explanation["out"].route, explanation["out"].scratch_bytes) == ("shallow", 0)
 
 
+def test_a_single_term_is_not_staged_even_to_transpose_it():
+    x = meta(10, 4099, 64, 1).transpose(1, 2)
+    assert plan(x, meta(10, 64, 1, 1))["out"].route == "shallow"
+
+
+@pytest.mark.parametrize("terms", [3, 7, 8])
+def test_a_short_half_sum_into_odd_rows_is_not_left_to_blas(terms):
+    assert plan(meta(250000, terms), meta(terms, 197))["out"].route in ("mma", "shallow")
+
+
 def test_the_shallow_route_leaves_what_it_cannot_do_to_others():
     with torchops.routes("shallow"):
         assert plan(meta(2**15, 2), meta(2, 2**16 - 1))["out"].route == "shallow"

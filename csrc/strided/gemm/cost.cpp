@@ -30,7 +30,9 @@ BlasKind half_kind(const Product& core, int alignment) {
     return {16, 3.1, 1.2, 0.0094, 6.8, 0.74, 1.4, alignment < 4 && k > 64 ? 1.7 : 1};
   if (alignment >= 4)
     return single ? BlasKind{64, 3.2, 3.4, 0.064, 5, 1.4, 0.33} : BlasKind{64, 3, 1.9, 0.014, 2.3, 1.8, 0.4};
-  return single ? BlasKind{64, 4.4, 3.6, 0.11, 2.8, 1.6, 0.24} : BlasKind{64, 3.1, 4.3, 0.039, 7.3, 2.5, 0.4};
+  if (!single) return {64, 3.1, 4.3, 0.039, 7.3, 2.5, 0.4};
+  // So short a sum is bound by its unaligned stores, and in fp16 often gets a kernel that takes twice as long again.
+  return {64, 4.4, 3.6, 0.11, 2.8, 1.6, 0.24, k <= 8 ? 1.25 : 1};
 }
 
 // A single matrix and a batch get different kernels.

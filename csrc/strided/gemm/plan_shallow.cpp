@@ -8,6 +8,7 @@ namespace {
 constexpr int kLine = 128, kSector = 32, kBlock = 256;
 
 // A block comes back to its operands' cache lines for every term, and the L1 cache keeps this many for it.
+// Missing it costs little with one or two terms, but can make a longer sum five times slower.
 constexpr double kMostLines = 256;
 
 // The part of a nest that its first threads cover.
@@ -20,7 +21,7 @@ Axes<3> covered_by(int64_t threads, const Axes<4>& starts) {
   return part;
 }
 
-// Nothing where the cache would not hold a block's lines.
+// Nothing where the cache would not hold a block's lines for a longer sum.
 std::optional<double> estimate(const Plan& plan, const Target& target) {
   const Product& p = plan.core;
   const int64_t width = size_of(p.dtype);
@@ -31,7 +32,8 @@ std::optional<double> estimate(const Plan& plan, const Target& target) {
   const Axes<3> warp = covered_by(32, runs.starts);
   const Axes<3> block = join(covered_by(kBlock, runs.starts), {{runs.longer, runs.step}});
   const double lines = touched(join(block, p.k), A, kLine) + touched(join(block, p.k), B, kLine);
-  if (lines > kMostLines && target.routes == Routes::all) return std::nullopt;
+  const bool misses = lines > kMostLines;
+  if (misses && count(p.k) > 2 && target.routes == Routes::all) return std::nullopt;
 
   const auto terms = static_cast<double>(count(p.k));
   const double run = shallow_kernel_run(runs.longer, width);
@@ -47,7 +49,7 @@ std::optional<double> estimate(const Plan& plan, const Target& target) {
   const double written = touched(plan.order, C, kSector);
   const double written_in_part = std::max(0.0, blocks * touched(block, C, kSector) - written);
   const double sectors = touched(all, A, kSector) + touched(all, B, kSector) + 0.81 * written + 2.8 * written_in_part;
-  return kernel_cost(cycles, kSector * sectors, target) - 1.7 + 0.25 * terms;
+  return (misses ? 1.3 : 1) * kernel_cost(cycles, kSector * sectors, target) - 1.7 + 0.25 * terms;
 }
 
 }  // namespace
