@@ -249,6 +249,18 @@ def test_long_columns_in_short_padded_lines(op, rows):
     check(op, make((rows, 64, 7), torch.bfloat16, "cuda", "padded"), [0])
 
 
+@pytest.mark.parametrize("rows", [13, 63, 65, 511, 2048, 2049, 100003])
+@pytest.mark.parametrize(("batch", "columns"), [(1, 2), (1, 4), (3, 7), (5, 24)])
+def test_a_sum_takes_each_narrow_row_once(device, batch, columns, rows):
+    # Small positive integers add exactly, so one row too many or too few shows.
+    torch.manual_seed(rows)
+    want = torch.randint(1, 8, (batch, rows, columns), device=device)
+    for dtype in REAL:
+        for layout in ("contiguous", "misaligned", "stepped", "padded"):
+            got = ops.sum(LAYOUTS[layout](want.to(dtype)), [1], dtype=torch.promote_types(dtype, torch.float32))
+            assert torch.equal(got.long(), want.sum(1))
+
+
 CPU_SUMS = [
     ((9001, 5), [1]),
     ((1300, 31), [1]),

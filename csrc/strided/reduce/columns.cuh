@@ -18,9 +18,9 @@ struct ColumnShare {
       : across(kThreads >> p.lane_bits),
         lane(lanes_adjoin ? threadIdx.x & (p.plan.lanes - 1) : threadIdx.x / across),
         place(lanes_adjoin ? threadIdx.x >> p.lane_bits : threadIdx.x & (across - 1)) {
-    int64_t block = blockIdx.x;
-    split = p.by_splits.split(block);
-    const int64_t team = block * across + place;
+    // The blocks of a stretch run together, so a cache line that two of them share comes from memory once.
+    split = blockIdx.x;
+    const int64_t team = p.by_blocks_across.split(split) * across + place;
     first_output = team * V;
     live = first_output < p.outputs;
     base = p.kept(live ? team : 0);
@@ -38,9 +38,7 @@ struct ColumnShare {
   }
 };
 
-inline int64_t column_blocks(const Reduction& r, const Plan& plan) {
-  return ceil_div(r.outputs() / plan.width, kThreads / plan.lanes) * plan.splits;
-}
+inline int64_t column_blocks(const Reduction& r, const Plan& plan) { return blocks_across(r, plan) * plan.splits; }
 
 // The kernel for a plan's width: a vector of columns, half of one, or one.
 template <class T, class KernelOf>

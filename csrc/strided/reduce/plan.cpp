@@ -122,6 +122,13 @@ int lanes_of_a_row(const Reduction& r, int64_t loads, const Target& target) {
   return static_cast<int>(lanes);
 }
 
+// Rows that a warp reads in scattered sectors if each lane takes a run of them. A run of shorter rows is itself about a
+// sector, and a longer row is several.
+bool has_narrow_rows(const Reduction& r) {
+  const int64_t bytes = first(r.reduced).stride[X] * size_of(r.dtype);
+  return r.reduced.size() == 1 && !r.inner_is_reduced() && bytes >= 8 && bytes < 64;
+}
+
 Plan plan_columns(Plan plan, const Reduction& r, const Target& target, Gathering kind) {
   const int64_t width = size_of(r.dtype);
   plan.route = Route::columns;
@@ -150,6 +157,8 @@ Plan plan_columns(Plan plan, const Reduction& r, const Target& target, Gathering
   const int64_t most = teams * for_pairs >= threads ? for_pairs : next_power_of_two(plan.groups);
   plan.lanes = static_cast<int>(std::min({wanted, kThreads / across, most}));
   plan.lanes_adjoin = goes_down;
+  plan.lanes_rotate = !in_turn && has_narrow_rows(r);
+  if (plan.lanes_rotate) plan.groups = round_up(plan.groups, plan.lanes);
   // A second kernel takes longer than a second round of reads.
   split(plan, teams, plan.groups <= int64_t{2} * plan.lanes ? 2 : 1, threads);
   return plan;

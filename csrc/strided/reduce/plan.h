@@ -70,6 +70,8 @@ struct Plan {
 
   // down_runs: neighbouring threads are lanes of one result, where otherwise they take neighbouring results.
   bool lanes_adjoin = false;
+  // down_runs along a single axis: the lanes take its rows in rotation, so that a warp loads adjacent ones.
+  bool lanes_rotate = false;
 };
 
 enum class Gathering : uint8_t {
@@ -85,6 +87,11 @@ Plan plan_spread(const Reduction& r, const Target& target);
 inline Runs<1> runs_down(const Reduction& r) {
   const Axes<1> axes = project(r.reduced, X);
   return {axes, longest_axis(axes), kGroup, r.inner_is_reduced() ? Spacing::interleaved : Spacing::consecutive};
+}
+
+// The blocks of the columns route that share one stretch.
+inline int64_t blocks_across(const Reduction& r, const Plan& plan) {
+  return ceil_div(r.outputs() / plan.width, kThreads / plan.lanes);
 }
 
 // The runs of across_runs, in x and in the result.

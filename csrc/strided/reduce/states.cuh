@@ -26,7 +26,8 @@ struct GatherParams {
   Indexer<2> reduced;  // X, DENSE; for rows, without the line itself
   int64_t outputs, length, line;
   Plan plan;
-  Divisor64 by_splits, per_line;  // a line of the innermost reduced axis: its groups for rows, else its elements
+  Divisor64 by_splits, by_blocks_across;
+  Divisor64 per_line;  // a line of the innermost reduced axis: its groups for rows, else its elements
   int lane_bits;
   int64_t out_step;   // between a thread's adjacent columns
   int pitch;          // short_rows
@@ -73,6 +74,7 @@ GatherParams<Op> gather_params(const Reduction& r, const Plan& plan, const Op& o
           first(r.reduced).size,
           plan,
           Divisor64(plan.splits),
+          Divisor64(plan.route == Route::columns ? blocks_across(r, plan) : 1),
           Divisor64(plan.route == Route::rows ? plan.groups / count(reduced) : first(r.reduced).size),
           log2_of(plan.lanes),
           first(kept).stride[OUT],

@@ -15,13 +15,21 @@ struct Params : GatherParams<Sum<T, false>> {
 template <class T, int V>
 using Words = Vector<std::conditional_t<(sizeof(T) * V < 4), uint16_t, uint32_t>, (sizeof(T) * V + 3) / 4>;
 
+// A lane's group when the lanes rotate. That of a lane past the last row is empty.
+template <class T>
+STRIDED_INLINE RunIndexer<1>::Run rotated_run(const Params<T, 1>& p, int64_t group, int lane) {
+  const int64_t row = (group - lane) * kGroup + lane;
+  const int64_t left = (p.length - row + p.plan.lanes - 1) >> p.lane_bits;
+  return {{row * p.reduced.stride[0][X]}, static_cast<int>(min(left, int64_t{kGroup}))};
+}
+
 template <class T, int V>
 __global__ void __launch_bounds__(kThreads, V < 8 ? 4 : 3) sum_down_kernel(const __grid_constant__ Params<T, 1> p) {
   const ColumnShare<V> share(p, p.plan.lanes_adjoin);
   begin_early_kernel();
   Wide<T> sums[V] = {};
   for (int64_t group = share.begin; group < share.end; group += p.plan.lanes) {
-    const auto run = p.runs(group);
+    const auto run = p.plan.lanes_rotate ? rotated_run(p, group, share.lane) : p.runs(group);
     const T* from = p.x + share.base[X] + run.start[0];
     Words<T, V> words[kGroup] = {};
 #pragma unroll
@@ -86,7 +94,9 @@ void sum_columns(const Reduction& r, const Plan& plan, const SumOptions& options
       return launch_flat<Start::early>(kernel, runs.total, stream, {p, runs});
     }
     const auto kernel = for_width<T>(plan, [](auto width) { return sum_down_kernel<T, decltype(width)::value>; });
-    launch<Start::early>(kernel, column_blocks(r, plan), kThreads, 0, stream, {p, RunIndexer<1>(runs_down(r))});
+    RunIndexer<1> runs(runs_down(r));
+    if (plan.lanes_rotate) runs.step[0] *= plan.lanes;
+    launch<Start::early>(kernel, column_blocks(r, plan), kThreads, 0, stream, {p, runs});
     merge_partials(r, p, stream);
   });
 }
