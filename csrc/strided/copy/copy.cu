@@ -1,4 +1,4 @@
-// Copies that go an element at a time, and the choice of kernel.
+// Copies that go an element or a vector at a time, and the choice of kernel.
 #include "strided/copy/copy.h"
 #include "strided/device/runs.cuh"
 
@@ -43,6 +43,33 @@ __global__ void __launch_bounds__(kFlatThreads) copy_runs_kernel(const __grid_co
   for (int u = 0; u < kRun<T>; ++u) {
     if (u < run.length) p.destination[run.start[TO] + u * p.runs.step[TO]] = conj_if(p.conj, values[u]);
   }
+}
+
+// Contiguous bytes that start on a vector at both ends.
+struct SpanParams {
+  const uint4* source;
+  uint4* destination;
+  int64_t vectors;
+  unsigned last_pairs;  // of bytes, after the vectors
+};
+
+__global__ void __launch_bounds__(kFlatThreads) copy_span_kernel(const SpanParams p) {
+  let_next_kernel_start();
+  const int64_t at = global_thread();
+  const bool whole = at < p.vectors, last = at < p.last_pairs;
+  const auto* pair_from = reinterpret_cast<const uint16_t*>(p.source + p.vectors) + threadIdx.x;
+  if (whole) prefetch(p.source + at);
+  if (last) prefetch(pair_from);
+  wait_for_last_kernel();
+  const uint16_t pair = last ? *pair_from : 0;
+  if (whole) p.destination[at] = p.source[at];
+  if (last) reinterpret_cast<uint16_t*>(p.destination + p.vectors)[threadIdx.x] = pair;
+}
+
+void copy_span(int64_t bytes, const void* source, void* destination, cudaStream_t stream) {
+  launch_flat<Start::early>(copy_span_kernel, ceil_div(bytes, kVectorBytes), stream,
+                            {static_cast<const uint4*>(source), static_cast<uint4*>(destination), bytes / kVectorBytes,
+                             static_cast<unsigned>(bytes % kVectorBytes / 2)});
 }
 
 // A row is contiguous in the source, and a column in the destination.
@@ -106,10 +133,9 @@ void copy_as(const Axes<2>& axes, bool conj, const void* source, void* destinati
 }
 
 // Takes contiguous lines in the widest pieces that all of them are aligned to. Returns the bytes in one.
-int64_t widen_elements(Axes<2>& axes, int64_t width, const void* source, const void* destination) {
+int64_t widen_elements(Axes<2>& axes, int64_t width, intptr_t addresses) {
   int64_t offsets = axes[0].size;
   for (const auto& axis : rest(axes)) offsets |= axis.stride[FROM] | axis.stride[TO];
-  const auto addresses = reinterpret_cast<intptr_t>(source) | reinterpret_cast<intptr_t>(destination);
   const int64_t factor = std::max<int64_t>(1, alignment_of(offsets * width | addresses) / width);
   axes[0].size /= factor;
   for (size_t d = 1; d < axes.size(); ++d) {
@@ -124,11 +150,15 @@ int64_t widen_elements(Axes<2>& axes, int64_t width, const void* source, const v
 void copy(Axes<2> axes, Dtype dtype, bool conj, const void* source, void* destination, cudaStream_t stream) {
   int64_t width = size_of(dtype);
   const Axis<2> line = first(axes);
-  if (!conj && line.stride[FROM] == 1 && line.stride[TO] == 1) {
+  const bool has_lines = line.stride[FROM] == 1 && line.stride[TO] == 1;
+  const auto addresses = reinterpret_cast<intptr_t>(source) | reinterpret_cast<intptr_t>(destination);
+  if (!conj && line.size == count(axes) && (has_lines || line.size == 1) && addresses % kVectorBytes == 0)
+    return copy_span(line.size * width, source, destination, stream);
+  if (!conj && has_lines) {
     // The kernel for lines is longer, and so slower to start.
     if (line.size * width >= 32 && count(axes) > 4 * kFewBlocks * kFlatThreads)
       return copy_lines(axes, width, source, destination, stream);
-    width = widen_elements(axes, width, source, destination);
+    width = widen_elements(axes, width, addresses);
   }
   const auto run = conj && dtype == Dtype::c64    ? copy_as<Complex<float>>
                    : conj && dtype == Dtype::c128 ? copy_as<Complex<double>>
