@@ -149,7 +149,7 @@ void spread_ties_as(const Reduction& r, Selection selection, const Buffers& buff
   at::parallel_for(0, count(r.axes), GRAIN_SIZE,
                    [&](int64_t begin, int64_t end) { std::fill(dx + begin, dx + end, T(0)); });
   const auto one_result = [&](const std::array<int64_t, 5>& base) {
-    uint64_t word = format.load(buffers.record, base[OUT]);
+    uint64_t word = format.with_words(buffers.record, [&](const auto* words) { return uint64_t{words[base[OUT]]}; });
     const auto write = [&](const std::array<int64_t, 2>& at, T value) { dx[base[DENSE] + at[DENSE]] = value; };
     if (word == 0) {
       if (selection != Selection::equal || std::is_integral_v<T>) return;

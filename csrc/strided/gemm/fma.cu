@@ -127,16 +127,17 @@ STRIDED_INLINE void gather(Wide<T>* shared, const T* global, const Share& share,
   constexpr int kAtOnce = kIsHalf<T> ? 8 : 4;
   share.for_each<kAtOnce>(lines, places, pitch, [&](const Element(&elements)[kAtOnce]) {
     if constexpr (kIsHalf<T>) {
-      // Each value has a register to itself, since packing two would wait for both.
+      // Each value has a register to itself, since packing two would wait for both. That also marks an element outside
+      // the box, because there are too few predicates to keep one for each while the loads are in flight.
       uint32_t bits[kAtOnce];
 #pragma unroll
       for (int u = 0; u < kAtOnce; ++u)
-        bits[u] = elements[u].inside ? reinterpret_cast<const uint16_t*>(global)[elements[u].offset] : 0;
+        bits[u] = elements[u].inside ? reinterpret_cast<const uint16_t*>(global)[elements[u].offset] : ~0U;
 #pragma unroll
       for (int u = 0; u < kAtOnce; ++u) {
         T value;
         memcpy(&value, &bits[u], sizeof value);
-        if (elements[u].inside) shared[elements[u].slot] = widen(value);
+        if (bits[u] != ~0U) shared[elements[u].slot] = widen(value);
       }
     } else {
 #pragma unroll

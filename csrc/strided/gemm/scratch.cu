@@ -28,9 +28,10 @@ struct PartialParams {
   int lane_bits;
 };
 
-// `lanes` threads share an output, and their neighbours take its neighbours.
+// `lanes` threads share an output, and their neighbours take its neighbours. The bounds leave registers for all of a
+// round's loads to be in flight together.
 template <class T>
-__global__ void __launch_bounds__(kFlatThreads) add_partials_kernel(const __grid_constant__ PartialParams<T> p) {
+__global__ void __launch_bounds__(kFlatThreads, 4) add_partials_kernel(const __grid_constant__ PartialParams<T> p) {
   begin_early_kernel();
   __shared__ Wide<T> sums[kFlatThreads];
   const int across = kFlatThreads >> p.lane_bits, lanes = 1 << p.lane_bits, lane = threadIdx.x / across;

@@ -146,8 +146,10 @@ STRIDED_INLINE void write_rows(const Params<T>& p, const Wide<T>* staged, int co
   }
 }
 
+// With no count of blocks in its bounds, the compiler saves registers by waiting for some loads before it starts
+// others.
 template <class T, int kDown, int kAcross, Fetch kA, Fetch kB>
-__global__ void __launch_bounds__(32 * kWarps) warp_kernel(const __grid_constant__ Params<T> p) {
+__global__ void __launch_bounds__(32 * kWarps, kIsHalf<T> ? 1 : 0) warp_kernel(const __grid_constant__ Params<T> p) {
 #if __CUDA_ARCH__ >= 800
   let_next_kernel_start();
   int job = blockIdx.x * kWarps + threadIdx.x / 32;

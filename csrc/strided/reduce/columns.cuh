@@ -20,7 +20,7 @@ struct ColumnShare {
         place(lanes_adjoin ? threadIdx.x >> p.lane_bits : threadIdx.x & (across - 1)) {
     // The blocks of a stretch run together, so a cache line that two of them share comes from memory once.
     split = blockIdx.x;
-    const int64_t team = p.by_blocks_across.split(split) * across + place;
+    const int64_t team = p.together.split(split) * across + place;
     first_output = team * V;
     live = first_output < p.outputs;
     base = p.kept(live ? team : 0);

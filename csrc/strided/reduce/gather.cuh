@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kThreads, 3) gather_rows_kernel(const __grid_c
   constexpr int kInFlight = sizeof(T) < 8 ? 8 / sizeof(T) : 1;
   const int lanes = p.plan.lanes, lane = threadIdx.x & (lanes - 1);
   int64_t output = global_thread() >> p.lane_bits;
-  const int64_t split = p.by_splits.split(output);
+  const int64_t split = p.together.split(output);
   const bool live = output < p.outputs;
   const Offsets<3> base = p.kept(live ? output : 0);
   const int64_t begin = split * p.plan.stretch;

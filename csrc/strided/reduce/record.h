@@ -62,11 +62,13 @@ class TieFormat {
     if (bytes_ == 8) static_cast<uint64_t*>(record)[index] = word;
   }
 
-  STRIDED_SHARED uint64_t load(const void* record, int64_t index) const {
-    if (bytes_ == 1) return static_cast<const uint8_t*>(record)[index];
-    if (bytes_ == 2) return static_cast<const uint16_t*>(record)[index];
-    if (bytes_ == 4) return static_cast<const uint32_t*>(record)[index];
-    return static_cast<const uint64_t*>(record)[index];
+  // Returns read(the record as an array of its words).
+  template <class Read>
+  STRIDED_SHARED auto with_words(const void* record, Read read) const {
+    if (bytes_ == 1) return read(static_cast<const uint8_t*>(record));
+    if (bytes_ == 2) return read(static_cast<const uint16_t*>(record));
+    if (bytes_ == 4) return read(static_cast<const uint32_t*>(record));
+    return read(static_cast<const uint64_t*>(record));
   }
 
  private:

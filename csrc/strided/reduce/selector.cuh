@@ -40,13 +40,25 @@ struct Selector {
     return kIsComplex<T> || (!std::is_integral_v<T> && selection == Selection::not_nan);
   }
 
-  // Fetching several entries before decoding any keeps their reads in flight together.
-  STRIDED_INLINE Entry fetch(int64_t out_offset, int64_t grad_offset) const {
-    return {by_bits() ? 0 : format.load(record, out_offset), grad[grad_offset], false};
+  // The first n entries, at offsets_of(i) in the result and the incoming gradient. Choosing the words' width once, and
+  // decoding later, keeps all of the reads in flight together.
+  template <int N, class OffsetsOf>
+  STRIDED_INLINE void fetch(Entry (&entries)[N], OffsetsOf offsets_of, int n = N) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) entries[i] = {0, i < n ? grad[offsets_of(i)[1]] : T{}, false};
+    if (by_bits()) return;
+    format.with_words(record, [&](const auto* words) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (i < n) entries[i].word = words[offsets_of(i)[0]];
+      }
+    });
   }
 
   STRIDED_INLINE Entry entry(int64_t out_offset, int64_t grad_offset) const {
-    return decode(fetch(out_offset, grad_offset));
+    Entry only[1];
+    fetch(only, [&](int) { return Offsets<2>{out_offset, grad_offset}; });
+    return decode(only[0]);
   }
 
   STRIDED_INLINE Entry decode(Entry e) const {

@@ -96,14 +96,18 @@ __global__ void __launch_bounds__(kThreads) spread_short_rows_kernel(const __gri
   T* span = shared_memory<T>();
 
   typename Selector<T>::Entry fetched[kShortRowsPerThread];
-  int starts[kShortRowsPerThread];
+  Offsets<2> places[kShortRowsPerThread];
+  int starts[kShortRowsPerThread], own_rows = 0;
 #pragma unroll
   for (int u = 0; u < kShortRowsPerThread; ++u) {
     if (u > 0 && u * blockDim.x >= rows) break;
     const Offsets<5> base = p.outer(first_row + min(int(threadIdx.x + u * blockDim.x), rows - 1));
-    fetched[u] = s.fetch(base[OUT], base[GRAD]);
+    places[u] = {base[OUT], base[GRAD]};
     starts[u] = base[DENSE] - first;
+    own_rows = u + 1;
   }
+  const auto place_of = [&](int u) { return places[u]; };
+  s.fetch(fetched, place_of, own_rows);
   // Only rows longer than a mask can need x, and a thread has one of those at most.
   const bool compares = s.needs_x(fetched[0], 0, length);
   const bool staged = __syncthreads_or(compares);
@@ -168,8 +172,7 @@ __global__ void __launch_bounds__(kColumnThreads, 8) spread_columns_kernel(const
 
   T shares[V];
   typename Selector<T>::Entry entries[V];
-#pragma unroll
-  for (int v = 0; v < V; ++v) entries[v] = s.fetch(base[OUT] + v * p.inner[OUT], base[GRAD] + v * p.inner[GRAD]);
+  s.fetch(entries, [&](int v) { return Offsets<2>{base[OUT] + v * p.inner[OUT], base[GRAD] + v * p.inner[GRAD]}; });
   bool compares = false;
   unsigned everywhere = 0;
 #pragma unroll

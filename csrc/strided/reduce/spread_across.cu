@@ -27,8 +27,7 @@ __global__ void __launch_bounds__(kThreads, 4) spread_across_kernel(const __grid
     return run.start[operand] + min(u, run.length - 1) * p.runs.step[operand];
   };
   typename Selector<T>::Entry entries[kRun];
-#pragma unroll
-  for (int u = 0; u < kRun; ++u) entries[u] = s.fetch(offset(1, u), offset(2, u));
+  s.fetch(entries, [&](int u) { return Offsets<2>{offset(1, u), offset(2, u)}; });
   unsigned hits[kRun];
 #pragma unroll
   for (int u = 0; u < kRun; ++u) {

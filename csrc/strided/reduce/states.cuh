@@ -26,7 +26,7 @@ struct GatherParams {
   Indexer<2> reduced;  // X, DENSE; for rows, without the line itself
   int64_t outputs, length, line;
   Plan plan;
-  Divisor64 by_splits, by_blocks_across;
+  Divisor64 together;  // jobs that are numbered consecutively: for rows, a result's; for columns, a stretch's
   Divisor64 per_line;  // a line of the innermost reduced axis: its groups for rows, else its elements
   int lane_bits;
   int64_t out_step;   // between a thread's adjacent columns
@@ -73,8 +73,7 @@ GatherParams<Op> gather_params(const Reduction& r, const Plan& plan, const Op& o
           r.length(),
           first(r.reduced).size,
           plan,
-          Divisor64(plan.splits),
-          Divisor64(plan.route == Route::columns ? blocks_across(r, plan) : 1),
+          Divisor64(plan.route == Route::columns ? blocks_across(r, plan) : plan.splits),
           Divisor64(plan.route == Route::rows ? plan.groups / count(reduced) : first(r.reduced).size),
           log2_of(plan.lanes),
           first(kept).stride[OUT],
@@ -82,17 +81,28 @@ GatherParams<Op> gather_params(const Reduction& r, const Plan& plan, const Op& o
           r.reduced.size() == 1 && r.x_has_vectors(kGroup)};
 }
 
+constexpr int kMergedAtOnce = 4;
+
 template <class Op>
-__global__ void __launch_bounds__(kThreads) merge_partials_kernel(const __grid_constant__ GatherParams<Op> p) {
+__global__ void __launch_bounds__(kThreads, 4) merge_partials_kernel(const __grid_constant__ GatherParams<Op> p) {
   const int across = kThreads >> p.lane_bits;
   const int64_t output = int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
   const bool live = output < p.outputs;
   const int64_t out = p.kept(live ? output : 0)[OUT];
   begin_early_kernel();
   typename Op::State state[] = {p.op.start(out)};
-#pragma unroll 8
-  for (int64_t split = threadIdx.x / across; split < (live ? p.plan.splits : 0); split += kThreads / across) {
-    state[0] = p.op.merge(state[0], p.partials[split * p.outputs + output]);
+  const int64_t lanes = 1 << p.lane_bits, splits = live ? p.plan.splits : 0;
+#pragma unroll 1
+  for (int64_t split = threadIdx.x / across; split < splits; split += kMergedAtOnce * lanes) {
+    // Merging may branch, so all of these are asked for first.
+    typename Op::State parts[kMergedAtOnce];
+#pragma unroll
+    for (int u = 0; u < kMergedAtOnce; ++u)
+      parts[u] = p.partials[min(split + u * lanes, splits - 1) * p.outputs + output];
+#pragma unroll
+    for (int u = 0; u < kMergedAtOnce; ++u) {
+      if (split + u * lanes < splits) state[0] = p.op.merge(state[0], parts[u]);
+    }
   }
   merge_down(p.op, state, across, threadIdx.x);
   if (live && threadIdx.x < across) p.op.finish(state[0], out);
@@ -102,7 +112,7 @@ __global__ void __launch_bounds__(kThreads) merge_partials_kernel(const __grid_c
 template <class Op>
 void merge_partials(const Reduction& r, GatherParams<Op> p, cudaStream_t stream) {
   if (p.plan.splits == 1 || p.plan.local) return;
-  const int64_t lanes = std::min<int64_t>(kThreads, next_power_of_two(ceil_div(p.plan.splits, 4)));
+  const int64_t lanes = std::min<int64_t>(kThreads, next_power_of_two(ceil_div(p.plan.splits, kMergedAtOnce)));
   p.kept = Indexer<3>(project(r.kept, X, DENSE, OUT));
   p.lane_bits = log2_of(lanes);
   launch<Start::early>(merge_partials_kernel<Op>, ceil_div(p.outputs, kThreads / lanes), kThreads, 0, stream, p);
