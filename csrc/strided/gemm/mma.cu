@@ -110,13 +110,10 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(con
   };
   const Lines& c = p.lines[C];
   const int64_t corner = base[C] + first_row * c.line_stride + first_column * c.element_stride;
-  if (p.partial_elements != 0 || p.io.adds) {
+  if (p.partial_elements != 0) {
     float* partial = reinterpret_cast<float*>(p.io.c) + stretch * p.partial_elements;
     const auto put = [&](int row, int column, float sum) {
-      if (row >= rows || column >= columns) return;
-      const int64_t offset = corner + row * c.line_stride + column * c.element_stride;
-      if (p.partial_elements == 0) return p.io.store(offset, sum);
-      partial[offset] = sum;
+      if (row < rows && column < columns) partial[corner + row * c.line_stride + column * c.element_stride] = sum;
     };
     return for_each_pair([&](int row, int column, float first, float second) {
       put(row, column, first);
@@ -126,7 +123,20 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(con
   __syncthreads();
   T* tile = shared_memory<T>();
   float alpha = p.io.alpha;
-  if (p.bias != nullptr) {
+  if (p.io.adds) {
+    load_tile<kSide, kSide, S::kThreads>(shared_memory<Bits>(), reinterpret_cast<const Bits*>(p.io.c + corner), c, rows,
+                                         columns);
+    __pipeline_commit();
+    __pipeline_wait_prior(0);
+    __syncthreads();
+    for_each_pair([&](int row, int column, float& first, float& second) {
+      T addends[2];
+      load_vectors(addends, tile + row * pitch_of(kSide) + column);
+      first = alpha * first + p.io.beta * widen(addends[0]);
+      second = alpha * second + p.io.beta * widen(addends[1]);
+    });
+    alpha = 1;
+  } else if (p.bias != nullptr) {
     for_each_pair([&](int, int column, float& first, float& second) {
       first = alpha * first + widen(column < columns ? p.bias[first_column + column] : T{});
       second = alpha * second + widen(column + 1 < columns ? p.bias[first_column + column + 1] : T{});

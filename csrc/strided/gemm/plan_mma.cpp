@@ -33,8 +33,8 @@ double estimate(const Plan& plan, const Target& target) {
   };
   const double fetched = 2 * (lines(A, p.m) + lines(B, p.n)) * mean(first(p.k).size, kMmaDepth);
   const double slice = std::max(large ? 1340.0 : 325.0, fetched / 26) + moving(A) + moving(B);
-  const bool direct = plan.partials != 0 || p.addend == Addend::result;
-  const double block = (large ? 4 : 1) * (direct ? 2150 : 60 + moving(C)) + slice * static_cast<double>(plan.terms);
+  const double ending = plan.partials != 0 ? 2150 : 60 + (p.addend == Addend::result ? 4 : 1) * moving(C);
+  const double block = (large ? 4 : 1) * ending + slice * static_cast<double>(plan.terms);
   const auto blocks = static_cast<double>(count(p.batch) * ceil_div(m, plan.tile) * ceil_div(n, plan.tile) *
                                           std::max<int64_t>(plan.partials, 1));
   // A multiprocessor needs this many blocks to hide their waits.
