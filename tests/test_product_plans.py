@@ -110,6 +110,16 @@ def test_a_short_half_sum_into_odd_rows_is_not_left_to_blas(terms):
     assert plan(meta(250000, terms), meta(terms, 197))["out"].route in ("mma", "shallow")
 
 
+def test_a_dozen_terms_are_shallow_unless_their_loads_meet_in_a_bank():
+    assert plan(meta(10**6, 3, 12), meta(10**6, 12, 1))["out"].route == "shallow"
+    assert plan(meta(350000, 16, 8).mT, meta(350000, 16, 7))["out"].route != "shallow"
+
+
+def test_a_sum_over_two_axes_does_not_lead_with_a_long_one_that_scatters_its_reads():
+    step = plan(meta(10000, 64, 12, 12)[..., :4], meta(1, 64, 4, 7))["dy"]
+    assert "k=10000x12" in step.detail
+
+
 def test_the_shallow_route_leaves_what_it_cannot_do_to_others():
     with torchops.routes("shallow"):
         assert plan(meta(2**15, 2), meta(2, 2**16 - 1))["out"].route == "shallow"

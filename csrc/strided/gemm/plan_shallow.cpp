@@ -21,6 +21,18 @@ Axes<3> covered_by(int64_t threads, const Axes<4>& starts) {
   return part;
 }
 
+// The extra rounds that the first warp's load takes because different words of it lie in one bank of the L1 cache.
+double bank_conflicts(const Axes<4>& starts, int operand, int64_t width) {
+  const int64_t word = std::max<int64_t>(width, 4), banks = kLine / word;
+  std::array<int64_t, 32> words{};
+  for (int thread = 0; thread < 32; ++thread) words.at(thread) = offsets_at(starts, thread).at(operand) * width / word;
+  std::sort(words.begin(), words.end());
+  const int64_t distinct = std::unique(words.begin(), words.end()) - words.begin();
+  std::array<int64_t, 32> in_bank{};
+  for (int64_t i = 0; i < distinct; ++i) ++in_bank.at(words.at(i) % banks);
+  return static_cast<double>(*std::max_element(in_bank.begin(), in_bank.end()) - ceil_div(distinct, banks));
+}
+
 // Nothing where the cache would not hold a block's lines for a longer sum.
 std::optional<double> estimate(const Plan& plan, const Target& target) {
   const Product& p = plan.core;
@@ -38,7 +50,9 @@ std::optional<double> estimate(const Plan& plan, const Target& target) {
   const auto terms = static_cast<double>(count(p.k));
   const double run = shallow_kernel_run(runs.longer, width);
   const auto loading = [&](int operand) {
-    return 0.41 + 1.24 * words_of(p.dtype) + 0.08 * touched(warp, operand, kLine);
+    // The first rounds are hidden by the load's other instructions.
+    const double conflicts = std::max(0.0, bank_conflicts(runs.starts, operand, width) - 3);
+    return 0.41 + 1.24 * words_of(p.dtype) + 0.08 * touched(warp, operand, kLine) + conflicts;
   };
   const double per_warp = terms * (run * loading(A) + (runs.step[B] == 0 ? 1 : run) * loading(B)) +
                           1.7 * run * touched(warp, C, kLine) + 0.15 * runs.longer * touched(warp, C, kSector);
@@ -57,7 +71,7 @@ std::optional<double> estimate(const Plan& plan, const Target& target) {
 std::optional<Plan> plan_shallow(const Product& product, const Target& target) {
   if (!target.cuda || product.addend != Addend::none || product.k.size() > 1) return std::nullopt;
   // Staging pays for longer sums, and compact starts sooner on few results.
-  if (target.routes == Routes::all && (count(product.k) > 8 || product.outputs() < 1 << 15)) return std::nullopt;
+  if (target.routes == Routes::all && (count(product.k) > 24 || product.outputs() < 1 << 15)) return std::nullopt;
   const Axes<3> results = collapse(join(join(product.n, product.m), product.batch), C);
   const Axes<3> all = join(results, product.k);
   const int64_t width = size_of(product.dtype);

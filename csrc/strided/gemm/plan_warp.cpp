@@ -20,6 +20,26 @@ Fetch fetch_of(const Product& p, const Axes<3>& lines, int operand) {
   return takes_vectors(p, lines, p.k, operand, 2) ? Fetch::lines : Fetch::single;
 }
 
+// Whether an operand's innermost axis runs across tiles, so that each uses only part of a sector.
+bool shares_sectors(const Product& p) {
+  const Axes<3> all = join(join(p.batch, p.k), join(p.m, p.n));
+  const Axes<3> tile{first(p.m), first(p.n), first(p.k)};
+  const auto lacks_innermost = [&](int operand) {
+    const int64_t least = least_stride(tile, operand);
+    return least != INT64_MAX && least != least_stride(all, operand);
+  };
+  return lacks_innermost(A) || lacks_innermost(B) || lacks_innermost(C);
+}
+
+// The bytes of the sectors that tiles fetch. By the end of a long run of its sum, a tile has lost those of the start.
+double bytes_fetched(const Product& p) {
+  if (first(p.k).size <= int64_t{4} * kSide) return bytes_moved(p, {});
+  Product run = p;
+  run.k.resize(1);
+  const auto result = static_cast<double>(p.outputs() * size_of(p.dtype));
+  return bytes_moved(run, {}) + static_cast<double>(count(rest(p.k)) - 1) * (bytes_moved(run, {}) - result);
+}
+
 // A multiprocessor's cycles for a warp's start, a load, a cache line and a store; a warp's wait for a slice; and the
 // weights of the operands' bytes, of the sectors that tiles share, and of a thousand partial sums.
 struct Kind {
@@ -47,21 +67,17 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const double cycles = job * static_cast<double>(layout.jobs) / target.processors + kind.wait * slices + 250 * stores;
   const double bytes = bytes_moved(p, p.batch);
   const double time =
-      kernel_cost(cycles, kind.bytes * bytes + kind.shared_bytes * (bytes_moved(p, {}) - bytes), target) - 2.2;
-  return time + finishing_cost(plan, target) + kind.partials * static_cast<double>(plan.partials) / 1000;
+      kernel_cost(cycles, kind.bytes * bytes + kind.shared_bytes * (bytes_fetched(p) - bytes), target) - 2.2;
+  return (shares_sectors(p) ? 1.15 : 1) * time + finishing_cost(plan, target) +
+         kind.partials * static_cast<double>(plan.partials) / 1000;
 }
 
 // Where the estimate holds. It leaves out the cache's limits, which bind where tiles read the same operand many times
-// over, or where an operand's innermost axis runs across tiles and each uses only part of a sector.
+// over, or share the sectors of more than the cache keeps.
 bool is_suited(const Product& p) {
-  const Axes<3> all = join(join(p.batch, p.k), join(p.m, p.n));
-  const Axes<3> tile{first(p.m), first(p.n), first(p.k)};
-  const auto has_innermost = [&](int operand) {
-    const int64_t least = least_stride(tile, operand);
-    return least == INT64_MAX || least == least_stride(all, operand);
-  };
-  return intensity(count(p.m), count(p.n), count(p.k)) <= 64 && has_innermost(A) && has_innermost(B) &&
-         has_innermost(C);
+  constexpr double kCachedBytes = 20e6;
+  return intensity(count(p.m), count(p.n), count(p.k)) <= 64 &&
+         (!shares_sectors(p) || bytes_fetched(p) <= kCachedBytes);
 }
 
 // The kernel counts in 32 bits, and a tile may overhang its matrix.
