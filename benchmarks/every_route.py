@@ -106,8 +106,14 @@ for routes, layouts in (
                 for dtype in (w.BF16, wide, *([torch.complex128] if layout == "transposed" else [])):
                     run(w.product("", a, b, dtype), layout)
             run(w.affine("", 3001, 40, 72, w.BF16), layout)
+            if routes == "mma":
+                torchops.addmm(*(torch.randn(s, dtype=w.BF16, device="cuda") for s in ((70, 97), (70, 40), (40, 97))))
             if routes == "kernels":  # enough tiles for a block to go round its stages with y kept in them
                 run(w.product("", (36001, 136), (136, 72), w.BF16), layout)
+            if routes in ("kernels", "vendor"):  # small sums that are otherwise compact
+                for shape, dim in [*REDUCTIONS, ((2, 301, 333), 1)]:
+                    for dtype in (w.BF16, w.F32):
+                        run(w.reduction("", "sum", shape, dim, dtype), layout)
             if routes in ("auto", "reference"):
                 for shape, dim in REDUCTIONS + (WIDE_REDUCTIONS if (routes, layout) == ("auto", "plain") else []):
                     for op, dtype in (("amax", w.BF16), ("nansum", w.F32), ("sum", w.BF16)):

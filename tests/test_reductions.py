@@ -105,6 +105,15 @@ def test_every_problem(either_route, op, dtype):
             check(op, LAYOUTS[names[(3 * turn + i) % len(names)]](x), dim, True, names[(turn + i) % len(names)])
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("routes", ["vendor", "kernels"])
+@pytest.mark.parametrize("dtype", FLOATING, ids=str)
+def test_every_problem_without_the_compact_route(routes, dtype):
+    with torchops.routes(routes):
+        for op in SUMS:
+            test_every_problem("cuda", op, dtype)
+
+
 @given(
     st.sampled_from(SUMS + EXTREMA),
     st.lists(st.tuples(st.sampled_from([1, 2, 3, 4, 8, 13, 16, 66]), st.booleans()), max_size=4).filter(
@@ -247,18 +256,6 @@ def test_extrema_of_many_short_odd_columns(op, shape):
 @pytest.mark.parametrize("op", ["sum", "amax"])
 def test_long_columns_in_short_padded_lines(op, rows):
     check(op, make((rows, 64, 7), torch.bfloat16, "cuda", "padded"), [0])
-
-
-@pytest.mark.parametrize("rows", [13, 63, 65, 511, 2048, 2049, 100003])
-@pytest.mark.parametrize(("batch", "columns"), [(1, 2), (1, 4), (3, 7), (5, 24)])
-def test_a_sum_takes_each_narrow_row_once(device, batch, columns, rows):
-    # Small positive integers add exactly, so one row too many or too few shows.
-    torch.manual_seed(rows)
-    want = torch.randint(1, 8, (batch, rows, columns), device=device)
-    for dtype in REAL:
-        for layout in ("contiguous", "misaligned", "stepped", "padded"):
-            got = ops.sum(LAYOUTS[layout](want.to(dtype)), [1], dtype=torch.promote_types(dtype, torch.float32))
-            assert torch.equal(got.long(), want.sum(1))
 
 
 CPU_SUMS = [

@@ -74,6 +74,32 @@ struct Indexer {
   }
 };
 
+// An Indexer in 32 bits, and with no loop. The operands' offsets are x, y, z and w.
+template <int kCapacity, int N = 3>
+struct ShortNest {
+  Divisor32 size[kCapacity];
+  int stride[kCapacity][N] = {};
+
+  explicit ShortNest(const Axes<N>& axes) {
+    for (size_t d = 0; d < axes.size(); ++d) {
+      size[d] = Divisor32(axes[d].size);
+      std::copy(axes[d].stride.begin(), axes[d].stride.end(), stride[d]);
+    }
+  }
+
+  template <int kRank>
+  STRIDED_INLINE uint4 offsets(unsigned position) const {
+    unsigned at[4] = {};
+#pragma unroll
+    for (int d = 0; d < kRank; ++d) {
+      const unsigned index = d + 1 < kRank ? size[d].split(position) : position;
+#pragma unroll
+      for (int i = 0; i < N; ++i) at[i] += index * stride[d][i];
+    }
+    return {at[0], at[1], at[2], at[3]};
+  }
+};
+
 // Any nest at all, by plain division: the reference routes' view of a problem. The axes of a problem that could
 // finish multiply to less than 2^64, so there are at most 64 of them.
 template <int N>

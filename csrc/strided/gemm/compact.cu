@@ -1,5 +1,6 @@
 // The compact route, for products so small that they cost only a kernel's start. Its code is short, because that is
 // fetched cold; it stages nothing and takes any strides; and one launch can run two products.
+#include "strided/device/seating.cuh"
 #include "strided/gemm/typed.cuh"
 
 namespace strided::gemm {
@@ -12,7 +13,8 @@ struct Part {
   ShortNest<kCompactResultRank> result;
   ShortNest<kCompactSumRank> sum;
   Divisor32 bias_size;
-  int outputs, terms, adjacent_bits, lane_bits;
+  int outputs, terms;
+  Seating seating;
   bool conj_a, conj_b;
 
   Part(const Plan& plan, const Operands& operands)
@@ -23,12 +25,11 @@ struct Part {
         bias_size(count(plan.core.n)),
         outputs(static_cast<int>(plan.core.outputs())),
         terms(static_cast<int>(count(plan.core.k))),
-        adjacent_bits(log2_of(plan.items)),
-        lane_bits(log2_of(plan.lanes)),
+        seating(plan.items, plan.lanes),
         conj_a(plan.core.conj[A]),
         conj_b(plan.core.conj[B]) {}
 
-  int64_t blocks() const { return ceil_div(outputs, kCompactThreads >> lane_bits); }
+  int64_t blocks() const { return ceil_div(outputs, kCompactThreads >> seating.lane_bits); }
 };
 
 template <class T>
@@ -43,11 +44,8 @@ __global__ void __launch_bounds__(kCompactThreads, 2) compact_kernel(const __gri
   let_next_kernel_start();
   const bool second = blockIdx.x >= params.first_blocks;
   const Part<T>& p = params.parts[second];
-  // From its lowest bits up, a thread's number is: one of some adjacent outputs, its lane, and which such outputs.
   const int thread = (blockIdx.x - (second ? params.first_blocks : 0)) * kCompactThreads + threadIdx.x;
-  const int lanes = 1 << p.lane_bits, lane = thread >> p.adjacent_bits & (lanes - 1);
-  const int output =
-      thread >> (p.adjacent_bits + p.lane_bits) << p.adjacent_bits | thread & ((1 << p.adjacent_bits) - 1);
+  const int lanes = p.seating.lanes(), lane = p.seating.lane(thread), output = p.seating.output(thread);
   const int terms = output < p.outputs ? p.terms : 0;
   const uint4 base = p.result.template offsets<kCompactResultRank>(output);
   wait_for_last_kernel();
@@ -71,7 +69,7 @@ __global__ void __launch_bounds__(kCompactThreads, 2) compact_kernel(const __gri
   for (int half = lanes / 2; half > 0; half /= 2) {
     if (lane >= half && lane < 2 * half) sums[threadIdx.x] = sum;
     __syncthreads();
-    if (lane < half) sum += sums[threadIdx.x + (half << p.adjacent_bits)];
+    if (lane < half) sum += sums[threadIdx.x + (half << p.seating.adjacent_bits)];
   }
   if (lane != 0 || terms == 0) return;
   if (p.bias == nullptr) return p.io.store(base.z, sum);

@@ -32,30 +32,4 @@ struct Typed {
   }
 };
 
-// An Indexer in 32 bits, and with no loop. A fourth operand is `w`.
-template <int kCapacity, int N = 3>
-struct ShortNest {
-  Divisor32 size[kCapacity];
-  int stride[kCapacity][N] = {};
-
-  explicit ShortNest(const Axes<N>& axes) {
-    for (size_t d = 0; d < axes.size(); ++d) {
-      size[d] = Divisor32(axes[d].size);
-      std::copy(axes[d].stride.begin(), axes[d].stride.end(), stride[d]);
-    }
-  }
-
-  template <int kRank>
-  STRIDED_INLINE uint4 offsets(unsigned position) const {
-    uint4 at{};
-#pragma unroll
-    for (int d = 0; d < kRank; ++d) {
-      const unsigned index = d + 1 < kRank ? size[d].split(position) : position;
-      at = {at.x + index * stride[d][A], at.y + index * stride[d][B], at.z + index * stride[d][C],
-            N > 3 ? at.w + index * stride[d][N - 1] : 0};
-    }
-    return at;
-  }
-};
-
 }  // namespace strided::gemm

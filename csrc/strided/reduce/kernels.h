@@ -10,7 +10,11 @@ namespace strided::reduce {
 // x to out, and to the NaN record if the plan marks.
 void sum(const Reduction& r, const Plan& plan, const SumOptions& options, const Buffers& buffers, cudaStream_t stream);
 
-// The same for columns that are not taken in turn.
+// The same for the routes that only a sum with no record has.
+void sum_compact(const Reduction& r, const Plan& plan, const SumOptions& options, const Buffers& buffers,
+                 cudaStream_t stream);
+void sum_folded(const Reduction& r, const Plan& plan, const SumOptions& options, const Buffers& buffers,
+                cudaStream_t stream);
 void sum_columns(const Reduction& r, const Plan& plan, const SumOptions& options, const Buffers& buffers,
                  cudaStream_t stream);
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "strided/reduce/record.h"
+#include "strided/reduce/sum_routes.h"
 
 namespace strided::reduce {
 namespace {
@@ -164,30 +165,9 @@ Plan plan_columns(Plan plan, const Reduction& r, const Target& target, Gathering
   return plan;
 }
 
-}  // namespace
-
-Reduction::Reduction(Dtype type, Axes<5> all, int x_alignment)
-    : dtype(type), axes(collapse(std::move(all), DENSE)), alignment(x_alignment) {
-  for (auto& axis : axes) {
-    if (axis.stride[OUT] == 0) axis.stride[POSITION] = length();
-    (axis.stride[OUT] == 0 ? reduced : kept).push_back(axis);
-  }
-}
-
-bool Reduction::x_is_dense() const {
-  return std::all_of(axes.begin(), axes.end(), [](const Axis<5>& a) { return a.stride[X] == a.stride[DENSE]; });
-}
-
-bool Reduction::x_has_vectors(int64_t width) const {
-  int64_t strides = first(axes).size;
-  for (const auto& axis : rest(axes)) strides |= axis.stride[X];
-  return first(axes).stride[X] == 1 && strides % width == 0 &&
-         alignment >= std::min<int64_t>(kVectorBytes, width * size_of(dtype));
-}
-
-Plan plan_gather(const Reduction& r, const Target& target, Gathering kind) {
+// Among the routes that every reduction has.
+Plan plan_shared(const Reduction& r, const Target& target, Gathering kind) {
   const bool marking = kind == Gathering::marking_sum;
-  if (const auto general = plan_general(r, target)) return *general;
   const int64_t width = size_of(r.dtype);
   std::optional<Plan> staged = plan_short_rows(r, target);
   // Going across leaves the NaN record to a second pass, which costs more than staging does unless the sums are pairs.
@@ -225,6 +205,33 @@ Plan plan_gather(const Reduction& r, const Target& target, Gathering kind) {
   }
 
   return plan_columns(plan, r, target, kind);
+}
+
+}  // namespace
+
+Reduction::Reduction(Dtype type, Axes<5> all, int x_alignment)
+    : dtype(type), axes(collapse(std::move(all), DENSE)), alignment(x_alignment) {
+  for (auto& axis : axes) {
+    if (axis.stride[OUT] == 0) axis.stride[POSITION] = length();
+    (axis.stride[OUT] == 0 ? reduced : kept).push_back(axis);
+  }
+}
+
+bool Reduction::x_is_dense() const {
+  return std::all_of(axes.begin(), axes.end(), [](const Axis<5>& a) { return a.stride[X] == a.stride[DENSE]; });
+}
+
+bool Reduction::x_has_vectors(int64_t width) const {
+  int64_t strides = first(axes).size;
+  for (const auto& axis : rest(axes)) strides |= axis.stride[X];
+  return first(axes).stride[X] == 1 && strides % width == 0 &&
+         alignment >= std::min<int64_t>(kVectorBytes, width * size_of(dtype));
+}
+
+Plan plan_gather(const Reduction& r, const Target& target, Gathering kind) {
+  if (const auto general = plan_general(r, target)) return *general;
+  const Plan shared = plan_shared(r, target, kind);
+  return kind == Gathering::sum ? plan_sum(r, target, shared) : shared;
 }
 
 Plan plan_spread(const Reduction& r, const Target& target) {
@@ -270,7 +277,7 @@ Runs<2> runs_across(const Reduction& r, const Plan& plan) {
 }
 
 Summary summarize(const Reduction& r, const Plan& plan) {
-  constexpr const char* kRouteNames[] = {"rows", "short_rows", "columns", "reference", "loops"};
+  constexpr const char* kRouteNames[] = {"rows", "short_rows", "columns", "folded", "compact", "reference", "loops"};
   std::string text = "kept=" + describe(r.kept) + " reduced=" + describe(r.reduced);
   if (scratch_bytes(r, plan) != 0) text += ", " + std::to_string(plan.splits) + " partial results";
   return {kRouteNames[static_cast<int>(plan.route)], text, 0, scratch_bytes(r, plan)};

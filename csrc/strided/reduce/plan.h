@@ -36,6 +36,8 @@ enum class Route : uint8_t {
   rows,        // the innermost axis is reduced: some lanes walk each row in vectors
   short_rows,  // short or odd rows, or short and narrow columns: a block stages many, and a thread takes one
   columns,     // a thread owns a few results and steps along the reduced axes; takes any strides
+  folded,      // sums down tall columns whose rows are not whole vectors: a warp reads the aligned ones around them
+  compact,     // small or short sums, by the shortest code; takes any strides
   reference,   // the definition, a thread per result or per element
   loops,       // the CPU's
 };
@@ -72,6 +74,8 @@ struct Plan {
   bool lanes_adjoin = false;
   // down_runs along a single axis: the lanes take its rows in rotation, so that a warp loads adjacent ones.
   bool lanes_rotate = false;
+  // compact: neighbouring threads that take neighbouring results.
+  int adjacent = 1;
 };
 
 enum class Gathering : uint8_t {

@@ -50,6 +50,8 @@ __global__ void __launch_bounds__(kFlatThreads) mark_nans_kernel(const __grid_co
 }  // namespace
 
 void sum(const Reduction& r, const Plan& plan, const SumOptions& options, const Buffers& buffers, cudaStream_t stream) {
+  if (plan.route == Route::compact) return sum_compact(r, plan, options, buffers, stream);
+  if (plan.route == Route::folded) return sum_folded(r, plan, options, buffers, stream);
   if (plan.order != Order::in_turn) return sum_columns(r, plan, options, buffers, stream);
   auto* record = static_cast<uint8_t*>(buffers.record);
   const auto length = static_cast<double>(r.length());

@@ -39,6 +39,20 @@ struct Sum {
     state += ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
   }
 
+  // Takes in a group of rows, each of V columns.
+  template <int V, class Row>
+  STRIDED_INLINE void absorb_columns(State (&sums)[V], const Group<Row>& words) const {
+    T values[kGroup][V];
+    memcpy(values, words, sizeof values);
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      Group<T> column;
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) column[i] = values[i][v];
+      absorb(sums[v], column, kGroup, 0);
+    }
+  }
+
   STRIDED_INLINE State averaged(State sum) const {
     if constexpr (kIsComplex<T>) {
       return {sum.re / decltype(sum.re)(length), sum.im / decltype(sum.re)(length)};

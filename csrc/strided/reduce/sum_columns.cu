@@ -36,15 +36,7 @@ __global__ void __launch_bounds__(kThreads, V < 8 ? 4 : 3) sum_down_kernel(const
     for (int i = 0; i < kGroup; ++i, from += p.runs.step[0]) {
       if (i < run.length) words[i] = *reinterpret_cast<const Words<T, V>*>(from);
     }
-    T values[kGroup][V];
-    memcpy(values, words, sizeof values);
-#pragma unroll
-    for (int v = 0; v < V; ++v) {
-      Group<T> column;
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) column[i] = values[i][v];
-      p.op.absorb(sums[v], column, kGroup, 0);
-    }
+    p.op.absorb_columns(sums, words);
   }
   share.deliver(p, sums);
 }
