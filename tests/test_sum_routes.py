@@ -69,6 +69,12 @@ def test_folding_keeps_columns_apart_from_their_neighbours(columns, dtype):
                 torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+@pytest.mark.parametrize("shape", [(61, 4, 100, 24), (230, 4, 100, 24), (5, 3, 197, 197), (3, 2, 4099, 13)], ids=str)
+def test_short_sums_whose_result_is_transposed(device, shape, dtype):
+    check(LAYOUTS["transposed"](integers(shape, dtype, device)), [1])
+
+
 @pytest.mark.cuda
 @pytest.mark.large
 def test_folded_columns_past_2_to_the_31_elements():

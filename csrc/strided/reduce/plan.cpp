@@ -79,10 +79,12 @@ bool is_bound_by_writing(const Reduction& r, const Target& target) {
 }
 
 // Short columns that a thread would spend its time writing: pairs of the widest reals, or long lines that the result
-// interleaves, so that each of its sectors would be shared by several blocks.
+// interleaves or transposes, so that each of its sectors would be shared by several blocks.
 bool is_written_poorly(const Reduction& r, const Target& target) {
   if (!has_many_short_results(r, target) || r.inner_is_reduced()) return false;
   const Axis<5> line = first(r.kept);
+  const bool transposed = line.size * size_of(r.dtype) > 256 && line.stride[OUT] > 1;
+  if (transposed && r.length() <= 4 && !is_half(r.dtype)) return true;
   const bool interleaved = line.size >= kThreads && line.stride[OUT] > 1 && line.stride[OUT] <= 16;
   return r.length() * size_of(r.dtype) <= (interleaved ? 32 : r.dtype == Dtype::f64 ? 16 : 0);
 }

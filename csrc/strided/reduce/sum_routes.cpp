@@ -8,6 +8,9 @@ namespace {
 // Past these, a sum wants vectors, or more blocks than it has results.
 bool is_small(const Reduction& r, const Plan& shared) {
   const int64_t elements = count(r.axes);
+  // Many results of so few elements are mostly written, which this route would do in the order of x.
+  if (shared.order == Order::across_runs && r.length() <= 3 && !r.inner_is_reduced() && first(r.kept).stride[OUT] > 1)
+    return false;
   if (r.length() <= 512) return elements < 1 << 21;
   // A long column takes most of a block, which then reads only a scrap of each row.
   if (!r.inner_is_reduced()) return r.length() <= int64_t{kThreads} * kGroup && elements < 1 << 19;
