@@ -126,8 +126,7 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(con
   if (p.io.adds) {
     load_tile<kSide, kSide, S::kThreads>(shared_memory<Bits>(), reinterpret_cast<const Bits*>(p.io.c + corner), c, rows,
                                          columns);
-    __pipeline_commit();
-    __pipeline_wait_prior(0);
+    wait_for_copies();
     __syncthreads();
     for_each_pair([&](int row, int column, float& first, float& second) {
       T addends[2];

@@ -37,7 +37,8 @@ double bytes_fetched(const Product& p) {
   Product run = p;
   run.k.resize(1);
   const auto result = static_cast<double>(p.outputs() * size_of(p.dtype));
-  return bytes_moved(run, {}) + static_cast<double>(count(rest(p.k)) - 1) * (bytes_moved(run, {}) - result);
+  const double one_run = bytes_moved(run, {});
+  return one_run + static_cast<double>(count(rest(p.k)) - 1) * (one_run - result);
 }
 
 // A multiprocessor's cycles for a warp's start, a load, a cache line and a store; a warp's wait for a slice; and the

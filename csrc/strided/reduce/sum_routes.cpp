@@ -5,12 +5,14 @@
 namespace strided::reduce {
 namespace {
 
+// The results that lie side by side in x, which is a single one where the innermost axis is reduced.
+Axis<5> row_of(const Reduction& r) { return r.inner_is_reduced() ? Axis<5>{1, {1}} : first(r.kept); }
+
 // Past these, a sum wants vectors, or more blocks than it has results.
 bool is_small(const Reduction& r, const Plan& shared) {
   const int64_t elements = count(r.axes);
   // Many results of so few elements are mostly written, which this route would do in the order of x.
-  if (shared.order == Order::across_runs && r.length() <= 3 && !r.inner_is_reduced() && first(r.kept).stride[OUT] > 1)
-    return false;
+  if (shared.order == Order::across_runs && r.length() <= 3 && row_of(r).stride[OUT] > 1) return false;
   if (r.length() <= 512) return elements < 1 << 21;
   // A long column takes most of a block, which then reads only a scrap of each row.
   if (!r.inner_is_reduced()) return r.length() <= int64_t{kThreads} * kGroup && elements < 1 << 19;
@@ -24,8 +26,7 @@ bool is_read_piecemeal(const Reduction& r, const Plan& shared) {
   if (shared.route == Route::rows)
     return r.length() <= 512 && !is_half(r.dtype) && !r.x_has_vectors(kVectorBytes / size_of(r.dtype));
   // Lanes leave a block few columns, and in a large problem its neighbours then fetch the lines it shares again.
-  if (!r.inner_is_reduced() && first(r.kept).size >= 128 && r.length() > kGroup && count(r.axes) >= 1 << 24)
-    return false;
+  if (row_of(r).size >= 128 && r.length() > kGroup && count(r.axes) >= 1 << 24) return false;
   return shared.order == Order::down_runs && shared.width == 1 && r.length() <= (is_half(r.dtype) ? 32 : 64);
 }
 
@@ -36,7 +37,7 @@ std::optional<Plan> plan_compact(const Reduction& r) {
   Plan plan;
   plan.route = Route::compact;
   plan.lanes = static_cast<int>(next_power_of_two(ceil_div(r.length(), kGroup)));
-  const int64_t line = r.inner_is_reduced() ? 1 : next_power_of_two(first(r.kept).size);
+  const int64_t line = next_power_of_two(row_of(r).size);
   plan.adjacent = static_cast<int>(std::min<int64_t>({line, 32, std::max(1, kThreads / plan.lanes)}));
   return plan;
 }
@@ -44,7 +45,7 @@ std::optional<Plan> plan_compact(const Reduction& r) {
 // The kernel finds the end of a column by address, so a row has to end before the next begins.
 bool is_foldable(const Reduction& r) {
   if (r.reduced.size() != 1 || is_complex(r.dtype)) return false;
-  const Axis<5> row = r.inner_is_reduced() ? Axis<5>{1, {1}} : first(r.kept);
+  const Axis<5> row = row_of(r);
   return row.stride[X] > 0 && (row.size - 1) * row.stride[X] < r.reduced[0].stride[X];
 }
 
@@ -71,8 +72,8 @@ bool gains_by_folding(const Reduction& r, const Fold& fold, const Plan& shared) 
 Fold::Fold(const Reduction& r)
     : room(int64_t{31} * kVectorBytes / size_of(r.dtype) + 1),
       pitch(first(r.reduced).stride[X]),
-      columns(r.inner_is_reduced() ? 1 : first(r.kept).size),
-      spacing(r.inner_is_reduced() ? 1 : first(r.kept).stride[X]),
+      columns(row_of(r).size),
+      spacing(row_of(r).stride[X]),
       pieces(ceil_div(columns, ceil_div(room, spacing))),
       piece_columns(ceil_div(columns, pieces)),
       rows(pieces == 1 ? (room - 1 - (columns - 1) * spacing) / pitch + 1 : 1),
