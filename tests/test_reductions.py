@@ -46,6 +46,13 @@ PROBLEMS = [
 ]
 
 
+@pytest.fixture(params=["auto", pytest.param("vendor", marks=pytest.mark.cuda)])
+def also_without_sum_routes(request):
+    """Under "vendor", a sum that would be compact or folded takes the routes that every reduction has."""
+    with torchops.routes(request.param):
+        yield
+
+
 def definition(op, x, dim, g):
     """The result, the sum of the terms' magnitudes, and the gradient. The reduced axes are kept."""
     length = x.numel() / max(g.numel(), 1)
@@ -157,6 +164,7 @@ def test_rows_enough_for_a_lane_to_take_several_rounds(op, shape):
 
 @pytest.mark.parametrize("shape", [(1601, 70, 3), (431, 33, 13), (90001, 4, 6), (101, 130, 49)], ids=str)
 @pytest.mark.parametrize("op", ["mean", "nansum", "amax", "min"])
+@pytest.mark.usefixtures("also_without_sum_routes")
 def test_many_narrow_columns(device, op, shape):
     for kind, dtype, layout in (
         ("random", torch.float32, "contiguous"),
@@ -201,6 +209,7 @@ def test_results_that_span_many_short_lines(op, shape, dim):
 @pytest.mark.cuda
 @pytest.mark.parametrize("shape", [(2, 140001), (3, 560003), (2803, 7, 49), (67, 300, 31)], ids=str)
 @pytest.mark.parametrize("op", SUMS)
+@pytest.mark.usefixtures("also_without_sum_routes")
 def test_sums_of_many_columns_that_are_not_vectors(op, shape):
     layouts = ["misaligned", "stepped", "odd_padded", "stepped", "misaligned", "odd_padded"]
     for dtype, layout in zip(FLOATING, layouts, strict=True):
@@ -214,6 +223,7 @@ def test_sums_of_many_columns_that_are_not_vectors(op, shape):
     ids=str,
 )
 @pytest.mark.parametrize("op", SUMS)
+@pytest.mark.usefixtures("also_without_sum_routes")
 def test_many_sums_of_a_few_bytes(op, shape, dim):
     layouts = ["contiguous", "transposed", "heads", "padded", "contiguous"]
     for layout, dtype in zip(layouts, cycle([torch.bfloat16, torch.float16, torch.float32])):
@@ -225,6 +235,7 @@ def test_many_sums_of_a_few_bytes(op, shape, dim):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("shape", [(91, 2, 300, 5), (41, 4, 280, 12), (23, 7, 1001, 6)], ids=str)
+@pytest.mark.usefixtures("also_without_sum_routes")
 def test_short_sums_whose_lines_the_result_interleaves(shape):
     for dtype in FLOATING:
         x = data(shape, dtype, "cuda", "random")
@@ -254,6 +265,7 @@ def test_extrema_of_many_short_odd_columns(op, shape):
 @pytest.mark.cuda
 @pytest.mark.parametrize("rows", [4801, 37501])
 @pytest.mark.parametrize("op", ["sum", "amax"])
+@pytest.mark.usefixtures("also_without_sum_routes")
 def test_long_columns_in_short_padded_lines(op, rows):
     check(op, make((rows, 64, 7), torch.bfloat16, "cuda", "padded"), [0])
 
