@@ -120,6 +120,8 @@ def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds
     row["correct"] = error <= TOLERANCE[grad.dtype]
     # A busy GPU soon lowers its clock, so the sides take turns, one step each.
     row.update(zip(steps, in_turns(list(steps.values()), milliseconds), strict=True))
-    for side, step in steps.items():
-        row[f"{side}_mb"] = peak_bytes(step, cuda=True) / 2**20
+    # Autograd's own thread can let go of one side's gradients only after the next side has begun.
+    with torch.autograd.set_multithreading_enabled(False):
+        for side, step in steps.items():
+            row[f"{side}_mb"] = peak_bytes(step, cuda=True) / 2**20
     return row
