@@ -49,8 +49,9 @@ def test_a_broadcast_axis_folds_into_m_and_into_its_gradients_k():
     assert sum(step.scratch_bytes for step in explanation.steps) == 0
 
 
-def test_a_narrow_result_does_not_leave_its_long_sum_to_one_block():
-    step = plan(meta(3996, 12, dtype=torch.complex128), meta(12, 12, dtype=torch.complex128))["dy"]
+@pytest.mark.parametrize("rows", [3996, 9000])
+def test_a_narrow_result_does_not_leave_its_long_sum_to_one_block(rows):
+    step = plan(meta(rows, 12, dtype=torch.complex128), meta(12, 12, dtype=torch.complex128))["dy"]
     assert step.route != "blas" or "partial sums" in step.detail
 
 
@@ -103,6 +104,8 @@ def test_a_sum_of_a_few_terms_is_not_staged(dtype):
 def test_a_single_term_is_not_staged_even_to_transpose_it():
     x = meta(10, 4099, 64, 1).transpose(1, 2)
     assert plan(x, meta(10, 64, 1, 1))["out"].route == "shallow"
+    x = meta(2000, 200, 64, 1, dtype=F32).transpose(1, 2)
+    assert plan(x, meta(64, 1, 1, dtype=F32))["out"].route == "shallow"
 
 
 @pytest.mark.parametrize("terms", [3, 7, 8])
@@ -184,6 +187,14 @@ def test_a_conjugate_times_a_vector_is_spread_over_the_gpu():
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_a_batch_of_small_conjugates_times_vectors_avoids_blas(dtype):
     assert plan(meta(90000, 14, 1, dtype=dtype), meta(90000, 1, 18, dtype=dtype))["dy"].route != "blas"
+
+
+def test_odd_lines_of_a_large_fp64_product_are_lengthened_where_they_are_packed(device):
+    x, y = make((1000, 201), torch.float64, device, "transposed"), make((451, 201, 7), torch.float64, device)
+    with torchops.routes("cuda_plans" if device == "cpu" else "vendor"):
+        assert any("=202" in step.detail for step in plan(x, y).steps)
+        assert not any("=202" in step.detail for step in plan(x, y[:40]).steps)
+        assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((451, 1000, 7), torch.float64, device))
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)

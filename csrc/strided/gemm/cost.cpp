@@ -68,6 +68,7 @@ BlasKind kind_of(const Product& core, int alignment, const Target& target) {
 // These sometimes get a far slower kernel than is usual for their kind.
 double risk_of(const Product& core, int alignment) {
   if (is_half(core.dtype) && alignment < kVectorBytes) return 1.1;
+  if (core.dtype == Dtype::f64 && alignment < kVectorBytes && std::min(count(core.m), count(core.n)) >= 64) return 1.2;
   return core.dtype == Dtype::c128 && std::max(count(core.m), count(core.n)) <= 16 ? 1.25 : 1;
 }
 
@@ -80,6 +81,8 @@ int64_t pieces_of_sum(const Product& core) {
   if (count(core.batch) > 1 || longer == 1 || (shorter == 1 && (core.conj[A] || core.conj[B]))) return 1;
   if (is_half(core.dtype)) return ceil_div(k, 512);
   // In the other types, a small and narrow result often gets a kernel that splits little or not at all.
+  const bool doubles = core.dtype == Dtype::f64 || core.dtype == Dtype::c128;
+  if (doubles && shorter > 1 && shorter * longer <= 512 && k < 16384) return 1;
   if (shorter > 1 && shorter <= 16 && longer <= 128) return k < 8192 ? 1 : 32;
   return ceil_div(k, 256);
 }
@@ -203,7 +206,9 @@ double blas_cost(const Plan& plan, const std::array<Matrix, 3>& matrices, const 
   const double waiting = kind.latency * static_cast<double>(k) / pieces / 1000;
   const double running = (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
   const double pointer_arrays = core.batch.size() > 1 ? 1.5 : 0;
-  return kind.start + pointer_arrays + waiting + kind.slowdown * risk_of(core, alignment) * running;
+  // Very short sums measure slower than their kind.
+  const double slowdown = kind.slowdown * (k <= 8 ? 1.15 : 1);
+  return kind.start + pointer_arrays + waiting + slowdown * risk_of(core, alignment) * running;
 }
 
 }  // namespace strided::gemm

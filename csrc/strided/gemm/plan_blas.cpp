@@ -29,18 +29,20 @@ std::array<Group, 2> storage_order(const Product& p, int operand) {
   return order;
 }
 
-constexpr int64_t kHalvesPerVector = kVectorBytes / 2;
+int64_t in_whole_vectors(int64_t elements, Dtype dtype) { return round_up(elements, kVectorBytes / size_of(dtype)); }
 
-// An aligned start is not enough for cuBLAS's fast half kernels: a line's length must be aligned too. A group can
-// be lengthened if both operands that have it are packed.
+// An aligned start is not enough for cuBLAS's fast half and fp64 kernels: a line's length must be aligned too. A group
+// can be lengthened if both operands that have it are packed.
 std::vector<Group> groups_to_lengthen(const Product& p, unsigned packs) {
+  // fp64 gains only a fifth, which has to pay for zeroing the margins.
+  if (!is_half(p.dtype) && (p.dtype != Dtype::f64 || p.outputs() < (int64_t{1} << 29) / count(p.k))) return {};
   std::vector<Group> groups;
   for (int operand : {A, B, C}) {
     const Shape& shape = kShapes[operand];
     const Group line = storage_order(p, operand)[0];
     const unsigned owners = 1U << operand | 1U << (line == shape.rows ? shape.row_partner : shape.column_partner);
-    const bool odd = count(p.*line) > 1 && count(p.*line) % kHalvesPerVector != 0;
-    if (is_half(p.dtype) && odd && (packs & owners) == owners) groups.push_back(line);
+    const bool odd = count(p.*line) > 1 && count(p.*line) != in_whole_vectors(count(p.*line), p.dtype);
+    if (odd && (packs & owners) == owners) groups.push_back(line);
   }
   return groups;
 }
@@ -69,7 +71,7 @@ Packing pack(Product& p, int operand, bool turned, unsigned unsettled, const std
     const Axis<1> whole{packing.elements / step, {step}};
     for (auto& margin : packing.margins) margin.axes.push_back(whole);
     if (std::find(lengthened.begin(), lengthened.end(), group) != lengthened.end()) {
-      const int64_t extra = round_up(whole.size, kHalvesPerVector) - whole.size;
+      const int64_t extra = in_whole_vectors(whole.size, p.dtype) - whole.size;
       if (operand != C) packing.margins.push_back({join(laid, {{extra, {step}}}), packing.elements});
       packing.elements += extra * step;
     }
@@ -125,7 +127,7 @@ class Search {
     plan.core.collapse_axes();
     for (const Group group : lengthened) {
       int64_t& size = (plan.core.*group)[0].size;
-      size = round_up(size, kHalvesPerVector);
+      size = in_whole_vectors(size, product_.dtype);
       // The epilogue would read past the end of the bias.
       if (group == &Product::n && plan.core.addend == Addend::row) plan.core.addend = Addend::result;
     }

@@ -21,6 +21,13 @@ int64_t lines_touched(const Plan& plan, int operand) {
   return std::unique(lines.begin(), lines.end()) - lines.begin();
 }
 
+// A longer run depends on what the caches keep, which the estimate does not model, so it has to win by more. Most of
+// all against the tensor cores, until the sum is so long that they need a second kernel to add its parts.
+double margin_of(const Product& p, double time) {
+  if (!is_half(p.dtype) || count(p.k) <= 64) return 0.2 * std::max(0.0, time - 5);
+  return count(p.k) <= 1024 ? 0.9 * std::max(0.0, time - 2.5) : 0.45 * std::max(0.0, time - 5);
+}
+
 double estimate(const Plan& plan, double bytes, const Target& target) {
   const Product& p = plan.core;
   const auto rounds = static_cast<double>(ceil_div(count(p.k), int64_t{plan.lanes} * kCompactInFlight));
@@ -33,9 +40,7 @@ double estimate(const Plan& plan, double bytes, const Target& target) {
   // It starts sooner than other kernels, and in a backward pass two products share that start.
   constexpr double kHeadStart = 2.4;
   const double time = (is_half(p.dtype) ? 1 : 1.1) * kernel_cost(cycles, bytes, target) - kHeadStart;
-  // A longer run depends on what the caches keep, which this does not model, so it has to win by more.
-  return time + (is_half(p.dtype) && count(p.k) > 64 ? 0.45 : 0.2) * std::max(0.0, time - 5) +
-         finishing_cost(plan, target);
+  return time + margin_of(p, time) + finishing_cost(plan, target);
 }
 
 }  // namespace

@@ -36,6 +36,14 @@ TinyKind tiny_kind(Dtype dtype) {
   return dtype == Dtype::c64 ? TinyKind{1.6, 2.6, 60} : TinyKind{1.1, 5.9, 13};
 }
 
+// A multiprocessor's cycles to stage an element of an operand.
+double staging_cycles(const Axes<3>& together, const Axis<3>& rows, const Axis<3>& columns, int operand, Dtype dtype) {
+  if (is_span(together, rows, columns, operand)) return 0.12;
+  const Axes<1> matrix = collapse(project(Axes<3>{rows, columns}, operand), 0);
+  const bool a_line_each = !matrix.empty() && matrix[0].stride[0] * size_of(dtype) >= 128;
+  return a_line_each ? 1.5 : is_half(dtype) ? 0.86 : 0.56;
+}
+
 // Cycles are a multiprocessor's.
 double estimate_tiny(const Plan& plan, const Target& target) {
   const Product& p = plan.core;
@@ -48,7 +56,7 @@ double estimate_tiny(const Plan& plan, const Target& target) {
   for (int operand : {A, B, C}) {
     const Axis<3> rows = operand == B ? first(p.k) : Axis<3>{plan.rows, first(p.m).stride};
     const Axis<3> columns = first(operand == A ? p.k : p.n);
-    const double each = is_span(together, rows, columns, operand) ? 0.12 : is_half(p.dtype) ? 0.86 : 0.56;
+    const double each = staging_cycles(together, rows, columns, operand, p.dtype);
     staging += static_cast<double>(plan.items * rows.size * columns.size) * each;
     // A warp that spans several matrices finds the same element of each in few banks, if their size is even.
     const int64_t lines = (columns.stride[operand] <= rows.stride[operand] ? rows : columns).size;
@@ -62,8 +70,8 @@ double estimate_tiny(const Plan& plan, const Target& target) {
   const auto blocks = static_cast<double>(ceil_div(count(p.batch), plan.items) * ceil_div(count(p.m), plan.rows));
   const double block = 220 + staging + static_cast<double>(ceil_div(squares, 32)) * per_warp;
   const double alone = 1.7 * (staging + static_cast<double>(4 * ceil_div(squares, 128)) * per_warp);
-  return kind.start + kernel_cost(alone + block * blocks / target.processors, 0.81 * bytes_moved(p, together), target) +
-         finishing_cost(plan, target);
+  const double cycles = (p.dtype == Dtype::f64 ? 1.25 : 1) * (alone + block * blocks / target.processors);
+  return kind.start + kernel_cost(cycles, 0.81 * bytes_moved(p, together), target) + finishing_cost(plan, target);
 }
 
 double estimate_dots(const Plan& plan, int64_t squares, const Target& target) {

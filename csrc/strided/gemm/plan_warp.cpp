@@ -69,7 +69,9 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const double bytes = bytes_moved(p, p.batch);
   const double time =
       kernel_cost(cycles, kind.bytes * bytes + kind.shared_bytes * (bytes_fetched(p) - bytes), target) - 2.2;
-  return (shares_sectors(p) ? 1.15 : 1) * time + finishing_cost(plan, target) +
+  // Small half matrices whose sum has several slices, and is not split, measure faster than the rest predicts.
+  const bool whole = is_half(p.dtype) && std::max(count(p.m), count(p.n)) <= 32 && plan.partials == 0 && plan.terms > 1;
+  return (whole ? 0.85 : 1) * (shares_sectors(p) ? 1.15 : 1) * time + finishing_cost(plan, target) +
          kind.partials * static_cast<double>(plan.partials) / 1000;
 }
 
