@@ -77,6 +77,13 @@ __global__ void lanes_kernel(const __grid_constant__ Params<T> p) {
   }
 }
 
+template <class T, int kLanes>
+auto kernel_for(int columns) {
+  return columns == 1   ? lanes_kernel<T, kLanes, 1>
+         : columns <= 4 ? lanes_kernel<T, kLanes, 4>
+                        : lanes_kernel<T, kLanes, 8>;
+}
+
 }  // namespace
 
 void run_lanes(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
@@ -88,8 +95,7 @@ void run_lanes(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
     Params<T> p{Lower<T>(s, buffers),          Indexer<5>(s.batch), count(s.batch), {},
                 static_cast<int>(column.size), plan.fused};
     std::copy(column.stride.begin(), column.stride.end(), p.column);
-    const auto kernel = lanes == 16 ? (p.columns == 1 ? lanes_kernel<T, 16, 1> : lanes_kernel<T, 16, 4>)
-                                    : (p.columns == 1 ? lanes_kernel<T, 32, 1> : lanes_kernel<T, 32, 4>);
+    const auto kernel = lanes == 16 ? kernel_for<T, 16>(p.columns) : kernel_for<T, 32>(p.columns);
     launch(kernel, ceil_div(p.systems * lanes, plan.threads), plan.threads, sizeof(T) * plan.threads * (lanes + 1),
            stream, p);
   });

@@ -99,9 +99,14 @@ bool plan_teams(Plan& plan, const Target& target) {
   return true;
 }
 
-bool plan_lanes(Plan& plan) {
+bool plan_lanes(Plan& plan, const Target& target) {
   const System& s = plan.core;
-  if (s.order() <= 8 || s.order() > 32 || s.columns.size() > 1 || count(s.columns) > 4) return false;
+  const int64_t columns = count(s.columns);
+  if (s.order() <= 8 || s.order() > 32 || s.columns.size() > 1 || columns > 8) return false;
+  // Past four columns, a few large systems are finished sooner by a block to a column, and many small ones by a thread.
+  const bool few_large = s.order() > 16 && count(s.batch) * columns <= int64_t{2} * target.processors;
+  const bool many_small = s.order() <= 12 && !is_complex(s.dtype) && count(s.batch) > int64_t{32} * target.processors;
+  if (columns > 4 && (few_large || many_small)) return false;
   plan.route = Route::lanes;
   plan.threads = size_of(s.dtype) == 16 ? 64 : 128;
   plan.fused = s.wants_gradient;
@@ -158,11 +163,12 @@ Plan plan(System system, const Target& target) {
   }
   if (s.batch.size() > kMaxRank || s.columns.size() > kMaxRank) return plan;
   // cuBLAS spreads one large matrix times a vector over the whole GPU in a single kernel.
-  if (s.batch.empty() && s.columns.empty() && s.order() * size_of(s.dtype) > 4096) {
+  if (s.batch.empty() && s.columns.empty() && s.order() > (is_complex(s.dtype) ? 256 : 512)) {
     plan.route = Route::vendor;
     return plan;
   }
-  if (!plan_streams(plan, target) && !plan_teams(plan, target) && !plan_lanes(plan) && !plan_threads(plan, target))
+  if (!plan_streams(plan, target) && !plan_teams(plan, target) && !plan_lanes(plan, target) &&
+      !plan_threads(plan, target))
     plan_panels(plan, target);
   return plan;
 }
@@ -172,6 +178,8 @@ Gradient plan_gradient(const System& core, const Target& target) {
     return Gradient::plain_product;
   // The kernel's tiles would be mostly empty.
   if (core.order() < 16 && count(core.batch) > target.processors) return Gradient::plain_product;
+  if (core.order() < 32 && size_of(core.dtype) >= 8 && count(core.batch) > int64_t{4} * target.processors)
+    return Gradient::plain_product;
   if (core.columns.size() <= 1 && count(core.columns) <= 32) return Gradient::outer;
   // BLAS is faster on a large triangle, and in the types that it has tensor-core kernels for.
   const bool fills_tiles = core.order() > kTriangleSide / 4 && core.order() <= kTriangleOrder &&
