@@ -66,6 +66,8 @@ SOLVES = [
     ((13, 7, 7), (13, 7, 701)),
     ((2, 7, 7), (2, 7, 1301)),
     ((9, 13, 13), (9, 13, 3)),
+    ((9, 13, 13), (9, 13, 7)),
+    ((70, 27, 27), (70, 27, 6)),
     ((9, 32, 32), (9, 32, 1)),
     ((2, 131, 131), (2, 131, 1)),
     ((70, 70), (17, 70, 21)),
@@ -120,6 +122,7 @@ for routes, layouts in (
                         run(w.reduction("", op, shape, dim, dtype), layout)
                 for a, b in SOLVES[: -1 if routes == "reference" else None]:
                     run(w.solve("", a, b, SOLVE_DTYPES.get(layout, w.F32)), layout)
+run(w.reduction("", "sum", (1301, 37, 3), 2, w.F32), "heads")  # compact, in the order of its result
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
 for dtype in (w.BF16, w.F32, w.F64):
     torchops.distributed.reduce(torch.randn(1003, dtype=dtype, device="cuda"), 0, "max")

@@ -75,6 +75,21 @@ def test_short_sums_whose_result_is_transposed(device, shape, dtype):
     check(LAYOUTS["transposed"](integers(shape, dtype, device)), [1])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(1301, 37, 3), (3, 251, 17, 12), (131, 2, 509, 2)], ids=str)
+def test_short_rows_that_lie_across_the_result(device, shape, dtype):
+    x = integers(shape, dtype, device).transpose(0, -2).contiguous().transpose(0, -2)
+    for view in (x, x.transpose(-3, -2), x[..., 1:]):
+        check(view, [-1])
+
+
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+@pytest.mark.parametrize(("shape", "dim"), [((800001, 3), 1), ((6001, 7, 51), 1), ((17001, 32, 4), 1)], ids=str)
+def test_many_short_sums_with_gaps_or_in_one_bank(device, shape, dim, dtype):
+    for layout in ("contiguous", "stepped", "padded"):
+        check(LAYOUTS[layout](integers(shape, dtype, device)), [dim])
+
+
 @pytest.mark.cuda
 @pytest.mark.large
 def test_folded_columns_past_2_to_the_31_elements():
@@ -90,6 +105,10 @@ def test_folded_columns_past_2_to_the_31_elements():
         (meta(2048), 0, "compact"),
         (meta(100, 49, 64), 1, "compact"),
         (meta(400000, 12, 24)[..., ::2], 2, "compact"),
+        (meta(10**7, 11, dtype=torch.float32)[:, :3], 1, "compact"),
+        (meta(10**6, 32, 2, dtype=torch.float32), 1, "compact"),
+        (meta(64, 10**5, 7, dtype=torch.float64).transpose(0, 1), 2, "compact"),
+        (meta(10**5, 64, 7, dtype=torch.float64), 2, "short_rows"),
         (meta(10**6), 0, "rows"),
         (meta(10**7, 3), 0, "folded"),
         (meta(4096, 50257), 0, "folded"),

@@ -76,6 +76,8 @@ struct Plan {
   bool lanes_rotate = false;
   // compact: neighbouring threads that take neighbouring results.
   int adjacent = 1;
+  // compact: threads take the results in their own order, and not in that of x.
+  bool along_result = false;
 };
 
 enum class Gathering : uint8_t {

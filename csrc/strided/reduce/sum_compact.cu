@@ -56,6 +56,8 @@ __global__ void __launch_bounds__(kCompactThreads) sum_compact_kernel(const __gr
 void sum_compact(const Reduction& r, const Plan& plan, const SumOptions& options, const Buffers& buffers,
                  cudaStream_t stream) {
   const Axes<1> reduced = project(r.reduced, X);
+  Axes<2> kept = project(r.kept, X, OUT);
+  if (plan.along_result) sort_by_stride(kept, 1);
   const int threads = std::max(kThreads, plan.lanes);
   dispatch_floating(r.dtype, [&](auto zero) {
     using T = decltype(zero);
@@ -64,7 +66,7 @@ void sum_compact(const Reduction& r, const Plan& plan, const SumOptions& options
                       static_cast<int>(r.outputs()),
                       static_cast<int>(r.length()),
                       Seating(plan.adjacent, plan.lanes),
-                      ShortNest<kCompactRank, 2>(project(r.kept, X, OUT)),
+                      ShortNest<kCompactRank, 2>(kept),
                       ShortNest<kCompactRank, 1>(reduced)};
     launch<Start::early>(reduced.size() > 1 ? sum_compact_kernel<T, kCompactRank> : sum_compact_kernel<T, 1>,
                          ceil_div(r.outputs() * plan.lanes, threads), threads, 0, stream, p);

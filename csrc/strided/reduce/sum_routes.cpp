@@ -25,9 +25,24 @@ bool is_read_piecemeal(const Reduction& r, const Plan& shared) {
   if (is_complex(r.dtype)) return false;
   if (shared.route == Route::rows)
     return r.length() <= 512 && !is_half(r.dtype) && !r.x_has_vectors(kVectorBytes / size_of(r.dtype));
+  // Staged columns of such a size start in the same banks of shared memory.
+  if (shared.route == Route::short_rows)
+    return !is_half(r.dtype) && !r.inner_is_reduced() && r.pitch() * r.length() * size_of(r.dtype) % 64 == 0;
+  // Going across reads only two terms of a result at a time, which measured slower wherever x has gaps.
+  if (shared.order == Order::across_runs) {
+    return shared.width == 1 && !r.x_is_dense() && row_of(r).stride[OUT] <= 1 &&
+           r.length() > (is_half(r.dtype) ? 4 : 2);
+  }
   // Lanes leave a block few columns, and in a large problem its neighbours then fetch the lines it shares again.
   if (row_of(r).size >= 128 && r.length() > kGroup && count(r.axes) >= 1 << 24) return false;
   return shared.order == Order::down_runs && shared.width == 1 && r.length() <= (is_half(r.dtype) ? 32 : 64);
+}
+
+// Many short rows whose neighbours in x are far apart in the result, so that each would write a sector of its own.
+bool is_written_scattered(const Reduction& r) {
+  const Axis<5> next = first(r.kept);
+  return !is_half(r.dtype) && !is_complex(r.dtype) && r.inner_is_reduced() && r.reduced.size() == 1 &&
+         r.length() <= 12 && next.size >= 128 && next.stride[OUT] >= 16 && count(r.axes) >= 1 << 17;
 }
 
 std::optional<Plan> plan_compact(const Reduction& r) {
@@ -39,6 +54,7 @@ std::optional<Plan> plan_compact(const Reduction& r) {
   plan.lanes = static_cast<int>(next_power_of_two(ceil_div(r.length(), kGroup)));
   const int64_t line = next_power_of_two(row_of(r).size);
   plan.adjacent = static_cast<int>(std::min<int64_t>({line, 32, std::max(1, kThreads / plan.lanes)}));
+  plan.along_result = is_written_scattered(r);
   return plan;
 }
 
@@ -81,7 +97,8 @@ Fold::Fold(const Reduction& r)
 
 Plan plan_sum(const Reduction& r, const Target& target, const Plan& shared) {
   const bool fastest = target.routes == Routes::all;
-  if (fastest && (is_small(r, shared) || is_read_piecemeal(r, shared))) return plan_compact(r).value_or(shared);
+  if (fastest && (is_small(r, shared) || is_read_piecemeal(r, shared) || is_written_scattered(r)))
+    return plan_compact(r).value_or(shared);
   if (!is_foldable(r)) return shared;
   const Fold fold(r);
   const bool folds = fastest ? gains_by_folding(r, fold, shared) : target.routes == Routes::kernels;
