@@ -10,6 +10,7 @@ enum class Dtype : uint8_t { f16, bf16, f32, f64, c64, c128, i32, i64 };
 
 constexpr bool is_half(Dtype t) { return t == Dtype::f16 || t == Dtype::bf16; }
 constexpr bool is_complex(Dtype t) { return t == Dtype::c64 || t == Dtype::c128; }
+constexpr bool is_double(Dtype t) { return t == Dtype::f64 || t == Dtype::c128; }
 constexpr Dtype accumulator(Dtype t) { return is_half(t) ? Dtype::f32 : t; }
 
 constexpr int64_t size_of(Dtype t) {

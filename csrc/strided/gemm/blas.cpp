@@ -17,8 +17,6 @@ cudaDataType_t data_type(Dtype dtype) {
   return kTypes[static_cast<int>(dtype)];
 }
 
-bool is_double(Dtype dtype) { return dtype == Dtype::f64 || dtype == Dtype::c128; }
-
 // alpha or beta in the compute type. A real type reads the leading, real part.
 class Scalar {
  public:

@@ -81,8 +81,7 @@ int64_t pieces_of_sum(const Product& core) {
   if (count(core.batch) > 1 || longer == 1 || (shorter == 1 && (core.conj[A] || core.conj[B]))) return 1;
   if (is_half(core.dtype)) return ceil_div(k, 512);
   // In the other types, a small and narrow result often gets a kernel that splits little or not at all.
-  const bool doubles = core.dtype == Dtype::f64 || core.dtype == Dtype::c128;
-  if (doubles && shorter > 1 && shorter * longer <= 512 && k < 16384) return 1;
+  if (is_double(core.dtype) && shorter > 1 && shorter * longer <= 512 && k < 16384) return 1;
   if (shorter > 1 && shorter <= 16 && longer <= 128) return k < 8192 ? 1 : 32;
   return ceil_div(k, 256);
 }
