@@ -96,6 +96,7 @@ for routes, layouts in (
     ("kernels", ("plain", "heads", "transposed", "misaligned")),
     ("mma", ("plain", "heads")),
     ("warp", ("plain", "transposed", "misaligned")),
+    ("dmma", ("plain", "transposed", "misaligned")),
     ("fma", ("transposed", "stepped")),
     ("shallow", ("transposed", "stepped")),
     ("vendor", ("heads",)),
@@ -103,11 +104,19 @@ for routes, layouts in (
 ):
     with torchops.routes(routes):
         for layout in layouts:
-            wide = w.F64 if routes == "warp" else w.F32
-            for a, b in PRODUCTS[: -1 if routes in ("warp", "fma", "shallow", "reference") else None]:
-                for dtype in (w.BF16, wide, *([torch.complex128] if layout == "transposed" else [])):
+            dtypes = {"warp": [w.BF16, w.F64], "dmma": [w.F64 if layout == "misaligned" else w.F32]}
+            for a, b in PRODUCTS[: -1 if routes in ("warp", "dmma", "fma", "shallow", "reference") else None]:
+                for dtype in dtypes.get(routes, [w.BF16, w.F32]) + [torch.complex128] * (layout == "transposed"):
                     run(w.product("", a, b, dtype), layout)
             run(w.affine("", 3001, 40, 72, w.BF16), layout)
+            if routes == "dmma":  # the larger tiles, whole vectors and an addend
+                for a, b in (
+                    ((32, 250, 136), (32, 136, 252)),
+                    ((130, 100, 52), (130, 52, 60)),
+                    ((500, 60, 24), (500, 24, 12)),
+                ):
+                    run(w.product("", a, b, torch.complex64 if layout == "transposed" else w.F64), layout)
+                run(w.affine("", 333, 37, 101, w.F32), layout)
             if routes == "mma":
                 torchops.addmm(*(torch.randn(s, dtype=w.BF16, device="cuda") for s in ((70, 97), (70, 40), (40, 97))))
             if routes == "kernels":  # enough tiles for a block to go round its stages with y kept in them

@@ -90,6 +90,21 @@ def test_a_warp_reaches_offsets_just_under_2_to_the_31():
 
 @pytest.mark.cuda
 @pytest.mark.large
+@pytest.mark.parametrize(("batch", "rows"), [(1, 2**25 - 1), (8209, 4096)], ids=["in a matrix", "past them in a batch"])
+def test_a_gathered_tile_reaches_offsets_of_31_bits(batch, rows):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs compute capability 9.0")
+    x, y = make((batch, rows, 1), torch.float32, "cuda"), make((batch, 1, 64), torch.float32, "cuda")
+    with torchops.routes("dmma"):
+        assert {step.route for step in torchops.explain("matmul", x, y, quiet=True).steps} == {"dmma"}
+        out = torchops.matmul(x, y)
+        assert torch.equal(out, x * y)
+        dx, _ = torch.ops.torchops.matmul_grad(x, y, out)
+    torch.testing.assert_close(dx, x * y.square().sum(-1, keepdim=True))
+
+
+@pytest.mark.cuda
+@pytest.mark.large
 def test_a_broadcast_operand_is_not_expanded():
     x, y = make((4096, 256, 1, 100), torch.float32, "cuda"), make((256, 100, 100), torch.float32, "cuda")
     grad = torch.randn_like(x)

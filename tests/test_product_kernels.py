@@ -14,6 +14,16 @@ import torchops
 pytestmark = pytest.mark.cuda
 HALF = [torch.bfloat16, torch.float16]
 LAYOUT_NAMES = ["contiguous", "transposed", "heads", "odd_padded", "misaligned", "padded", "rotated"]
+GATHERED_TILES = [
+    ((32, 250, 136), (32, 136, 252)),
+    ((130, 100, 52), (130, 52, 60)),
+    ((500, 60, 52), (500, 52, 56)),
+    ((9, 3, 49, 37), (1, 3, 37, 101)),
+    ((5, 1, 9, 11, 6), (1, 37, 1, 6, 2)),
+    ((500, 60, 24), (500, 24, 12)),
+    ((300, 20, 32), (300, 32, 28)),
+    ((2, 21, 7001), (2, 7001, 18)),
+]
 
 
 def check(shapes, dtypes, routes, expected, one_pass):
@@ -89,6 +99,26 @@ def test_a_small_operand_that_every_tile_reads(shapes, small, routes):
 )
 def test_boxes(shapes):
     check(shapes, FLOATING, "fma", "fma", one_pass=False)
+
+
+@pytest.mark.parametrize("dtype", FLOATING[2:], ids=str)
+@pytest.mark.parametrize("shapes", GATHERED_TILES, ids=str)
+def test_gathered_tiles(shapes, dtype):
+    check(shapes, [dtype], "dmma", "dmma", one_pass=False)
+    with torchops.routes("dmma"):
+        x, y = make(shapes[0], dtype, "cuda", "adjoint"), make(shapes[1], dtype, "cuda", "conjugate")
+        out = (x @ y).shape
+        assert_multilinear(torchops.matmul, torch.matmul, [x, y], make(out, dtype, "cuda", "conjugate"))
+
+
+@pytest.mark.parametrize("dtype", FLOATING[2:], ids=str)
+@pytest.mark.parametrize(("m", "k", "n"), [(2100, 136, 1900), (333, 37, 1001), (150, 5000, 70)])
+def test_an_addend_in_gathered_tiles(m, k, n, dtype):
+    with torchops.routes("dmma"):
+        for beta, layout in ((0, "contiguous"), (0.5, "transposed")):
+            inputs = [make(shape, dtype, "cuda", layout) for shape in ((m, n), (m, k), (k, n))]
+            ours, stock = (partial(space.addmm, beta=beta, alpha=0.25) for space in (torchops, torch))
+            assert_multilinear(ours, stock, inputs, make((m, n), dtype, "cuda"), added=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATING, ids=str)

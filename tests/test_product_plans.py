@@ -55,7 +55,7 @@ def test_a_narrow_result_does_not_leave_its_long_sum_to_one_block(rows):
     assert step.route != "blas" or "partial sums" in step.detail
 
 
-@pytest.mark.parametrize("routes", ["auto", "vendor", "kernels", "mma", "warp", "fma"])
+@pytest.mark.parametrize("routes", ["auto", "vendor", "kernels", "mma", "warp", "dmma", "fma"])
 def test_the_parts_of_a_split_sum_do_not_grow_with_its_length(routes):
     shapes = [(1, 8, 8), (63, 8, 4), (100, 16, 8), (3, 96, 200)]
     split = 0
@@ -161,8 +161,28 @@ def test_wide_tiles_do_not_run_across_short_lines_of_the_result(columns):
 @pytest.mark.parametrize("dtype", [F32, torch.float64, torch.complex64], ids=str)
 def test_short_axes_that_blas_cannot_address_are_gathered_where_they_lie(dtype):
     explanation = plan(meta(9000, 1, 10, 10, dtype=dtype), meta(1, 80, 10, 3, dtype=dtype))
-    assert ([step.route for step in explanation.steps], explanation.copied_bytes) == (["fma"] * 3, 0)
+    assert {step.route for step in explanation.steps} <= {"fma", "dmma"}
+    assert explanation.copied_bytes == 0
     assert "k=9000x10" in explanation["dy"].detail
+
+
+@pytest.mark.parametrize("dtype", [F32, torch.float64], ids=str)
+def test_large_matrices_with_two_batch_axes_are_gathered_for_the_tensor_cores(dtype):
+    x = meta(25 * 12 * 197 * 512 + 1, dtype=dtype)[1:].view(25, 12, 197, 512)
+    explanation = plan(x, meta(1, 512, 12, 256, dtype=dtype).transpose(1, 2))
+    assert ([step.route for step in explanation.steps], explanation.copied_bytes) == (["dmma"] * 3, 0)
+
+
+@pytest.mark.parametrize("dtype", FLOATING, ids=str)
+def test_large_dense_matrices_are_left_to_blas(dtype):
+    for side in (2048, 4096, 8192):
+        assert {step.route for step in plan(*[meta(side, side, dtype=dtype)] * 2).steps} == {"blas"}
+
+
+def test_gathered_tiles_leave_a_matrix_of_2_to_the_31_elements_to_others():
+    with torchops.routes("dmma"):
+        assert plan(meta(2**25 - 1, 1, dtype=F32), meta(1, 64, dtype=F32))["out"].route == "dmma"
+        assert plan(meta(2**25, 1, dtype=F32), meta(1, 64, dtype=F32))["out"].route == "blas"
 
 
 @pytest.mark.parametrize(

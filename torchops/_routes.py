@@ -18,7 +18,7 @@ def routes(name: str) -> Iterator[None]:
     - "vendor": BLAS wherever it can express the problem.
     - "kernels": torchops' own kernels wherever they can, and for sums the `folded` route.
     - "mma": the products' `mma` route wherever it can, which "kernels" passes over on an H100.
-    - "warp", "fma", "shallow": the products' route of that name wherever it can, which "kernels" passes over too.
+    - "warp", "dmma", "fma", "shallow": the products' route of that name wherever it can, which "kernels" passes over.
     - "cuda_plans": as "vendor", and CPU tensors run the plans made for a GPU, to test those without one.
     """
     previous = ops._set_routes(name)

@@ -35,6 +35,8 @@ struct Cuda final : ProductBackend {
         return run_wgmma(plan, operands, stream);
       case Route::warp:
         return run_warp(plan, operands, stream);
+      case Route::dmma:
+        return run_dmma(plan, operands, stream);
       case Route::fma:
         return run_fma(plan, operands, stream);
       case Route::shallow:

@@ -24,9 +24,10 @@ struct Setting {
 
 // The last runs the GPU's BLAS plans on CPU tensors, which tests that planner where there is no GPU.
 constexpr Setting kSettings[] = {
-    {"auto", Routes::all, false},        {"vendor", Routes::vendor, false},       {"kernels", Routes::kernels, false},
-    {"mma", Routes::mma, false},         {"warp", Routes::warp, false},           {"fma", Routes::fma, false},
-    {"shallow", Routes::shallow, false}, {"reference", Routes::reference, false}, {"cuda_plans", Routes::vendor, true}};
+    {"auto", Routes::all, false},        {"vendor", Routes::vendor, false},   {"kernels", Routes::kernels, false},
+    {"mma", Routes::mma, false},         {"warp", Routes::warp, false},       {"dmma", Routes::dmma, false},
+    {"fma", Routes::fma, false},         {"shallow", Routes::shallow, false}, {"reference", Routes::reference, false},
+    {"cuda_plans", Routes::vendor, true}};
 
 // One for the process, because backward runs on threads of its own.
 std::atomic<const Setting*> setting{kSettings};
@@ -35,10 +36,10 @@ std::string set_routes(const std::string& name) {
   for (const Setting& candidate : kSettings) {
     if (name == candidate.name) return setting.exchange(&candidate)->name;
   }
-  TORCH_CHECK_VALUE(
-      false,
-      "torchops: routes must be auto, vendor, kernels, mma, warp, fma, shallow, reference or cuda_plans, but got '",
-      name, "'");
+  TORCH_CHECK_VALUE(false,
+                    "torchops: routes must be auto, vendor, kernels, mma, warp, dmma, fma, shallow, reference or "
+                    "cuda_plans, but got '",
+                    name, "'");
 }
 
 using Steps = std::tuple<std::vector<std::string>, std::vector<std::string>, std::vector<std::string>,

@@ -190,4 +190,12 @@ void dispatch_floating(Dtype dtype, F f) {
   dispatch_real(dtype, f);
 }
 
+// The same, without the half types.
+template <class F>
+void dispatch_wide(Dtype dtype, F f) {
+  dispatch_floating(dtype, [&](auto zero) {
+    if constexpr (!kIsHalf<decltype(zero)>) f(zero);
+  });
+}
+
 }  // namespace strided

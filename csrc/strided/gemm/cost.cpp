@@ -72,6 +72,15 @@ double risk_of(const Product& core, int alignment) {
   return core.dtype == Dtype::c128 && std::max(count(core.m), count(core.n)) <= 16 ? 1.25 : 1;
 }
 
+// One strided call on large, aligned fp64 matrices takes less than is usual for its kind.
+double share_at_best(const Plan& plan, int alignment) {
+  const Product& core = plan.core;
+  const bool one_call = core.batch.size() <= 1 && plan.calls.empty() && plan.steps.empty();
+  if (core.dtype != Dtype::f64 || alignment < kVectorBytes || !one_call) return 1;
+  const int64_t least = std::min({count(core.m), count(core.n), count(core.k)});
+  return least >= 128 ? 0.76 : least >= 64 ? 0.86 : 1;
+}
+
 // cuBLAS splits a long sum to fill the chip, but only that of a single matrix, poorly for a single result, and not for
 // a conjugate times a vector.
 int64_t pieces_of_sum(const Product& core) {
@@ -206,7 +215,7 @@ double blas_cost(const Plan& plan, const std::array<Matrix, 3>& matrices, const 
   const double running = (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
   const double pointer_arrays = core.batch.size() > 1 ? 1.5 : 0;
   // Very short sums measure slower than their kind.
-  const double slowdown = kind.slowdown * (k <= 8 ? 1.15 : 1);
+  const double slowdown = kind.slowdown * (k <= 8 ? 1.15 : 1) * share_at_best(plan, alignment);
   return kind.start + pointer_arrays + waiting + slowdown * risk_of(core, alignment) * running;
 }
 

@@ -16,6 +16,7 @@ void run_dots(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_mma(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_wgmma(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_warp(const Plan& plan, const Operands& operands, cudaStream_t stream);
+void run_dmma(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_fma(const Plan& plan, const Operands& operands, cudaStream_t stream);
 void run_shallow(const Plan& plan, const Operands& operands, cudaStream_t stream);
 

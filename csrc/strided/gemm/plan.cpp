@@ -29,13 +29,19 @@ std::optional<Plan> plan_fastest(const Product& p, const Target& target, const S
   std::optional<Plan> blas = plan_blas(p, target, sharing);
   std::optional<Plan> ours = faster(plan_compact(p, target), plan_shallow(p, target));
   // cuBLAS is at its best on aligned matrices that fill its tiles, unless they are so small that only its start counts.
-  if (!blas || !blas->direct || !blas->aligned || std::min(count(blas->core.m), count(blas->core.n)) < 64) {
+  const bool plain = blas && blas->direct && blas->aligned;
+  if (!plain || std::min(count(blas->core.m), count(blas->core.n)) < 64) {
     for (const auto planner : {plan_small, plan_mma, plan_wgmma, plan_warp})
       ours = faster(std::move(ours), planner(p, target));
   }
   // A direct call is what torch makes, so a kernel of ours has to beat it by more than the estimates' usual error.
   const double to_beat = blas ? blas->microseconds * (blas->direct ? 0.9 : 1) : HUGE_VAL;
-  ours = faster(ours, plan_fma(p, target, ours ? std::min(ours->microseconds, to_beat) : to_beat));
+  const auto try_last = [&](auto planner) {
+    ours = faster(ours, planner(p, target, ours ? std::min(ours->microseconds, to_beat) : to_beat));
+  };
+  // Outside the half types, cuBLAS is at its best only on larger ones.
+  if (!plain || std::min({count(blas->core.m), count(blas->core.n), count(blas->core.k)}) < 256) try_last(plan_dmma);
+  try_last(plan_fma);
   return ours && ours->microseconds < to_beat ? ours : blas;
 }
 
@@ -46,6 +52,7 @@ Plan plan(Product product, const Target& target, const Sharing& sharing) {
   std::optional<Plan> chosen;
   if (target.routes == Routes::all) chosen = plan_fastest(product, target, sharing);
   if (target.routes == Routes::warp) chosen = plan_warp(product, target);
+  if (target.routes == Routes::dmma) chosen = plan_dmma(product, target);
   if (target.routes == Routes::fma) chosen = plan_fma(product, target);
   if (target.routes == Routes::shallow) chosen = plan_shallow(product, target);
   if (target.routes == Routes::kernels) chosen = plan_wgmma(product, target);

@@ -17,6 +17,7 @@ enum class Route : uint8_t {
   mma,        // half types on the tensor cores, at any alignment and with a sum over several axes
   wgmma,      // the same for larger matrices, with Hopper's instructions; tiles also cross M and N axes
   warp,       // half types and fp64 on the tensor cores, with a warp to each small tile
+  dmma,       // the other types on the fp64 tensor cores, on any strides, with several axes in each group
   fma,        // any type on any strides, with several axes in each group, gathered an element at a time
   shallow,    // many results of a few terms each, unstaged, on any strides
   compact,    // a product so small that it costs only its launch
@@ -24,8 +25,8 @@ enum class Route : uint8_t {
 };
 
 inline const char* name_of(Route route) {
-  constexpr const char* kNames[] = {"blas", "tiny", "dots",    "mma",     "wgmma",
-                                    "warp", "fma",  "shallow", "compact", "reference"};
+  constexpr const char* kNames[] = {"blas", "tiny", "dots",    "mma",     "wgmma",    "warp",
+                                    "dmma", "fma",  "shallow", "compact", "reference"};
   return kNames[static_cast<int>(route)];
 }
 
@@ -70,6 +71,7 @@ struct Plan {
   // mma: a block takes a square of side `tile`, over `terms` slices of the sum.
   // wgmma: `items` blocks take tiles of 128 rows by `tile` columns in turn, each over `terms` slices.
   // warp: a warp takes a tile of `rows` by `tile`, over `terms` slices.
+  // dmma: a block does, and `items` is that tile's place in the route's list.
   // fma: `items` blocks of `lanes` threads take boxes of up to `rows` by `tile` in turn, each over `terms` steps.
   // shallow: threads lie along `order`, and each takes up to `rows` results along its axis `items`.
   // compact: `lanes` threads share a sum, with those of `items` outputs interleaved; outputs are taken in `order`.
@@ -149,6 +151,7 @@ std::optional<Plan> plan_blas(const Product& product, const Target& target, cons
 std::optional<Plan> plan_mma(const Product& product, const Target& target);
 std::optional<Plan> plan_wgmma(const Product& product, const Target& target);
 std::optional<Plan> plan_warp(const Product& product, const Target& target);
+std::optional<Plan> plan_dmma(const Product& product, const Target& target, double to_beat = HUGE_VAL);
 std::optional<Plan> plan_fma(const Product& product, const Target& target, double to_beat = HUGE_VAL);
 std::optional<Plan> plan_shallow(const Product& product, const Target& target);
 std::optional<Plan> plan_compact(const Product& product, const Target& target);

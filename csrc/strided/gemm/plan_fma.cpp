@@ -115,11 +115,7 @@ std::optional<Plan> plan_fma(const Product& product, const Target& target, doubl
   if (product.batch.size() + rank(product.m) + rank(product.n) >= kMaxRank) return std::nullopt;
   if (least_estimate(product, target) >= to_beat) return std::nullopt;
   std::optional<Plan> best;
-  for_each_choice(product, [&](size_t m, size_t n, size_t k) {
-    Product p = product;
-    lead_with(p.m, m);
-    lead_with(p.n, n);
-    lead_with(p.k, k);
+  for_each_order(product, [&](const Product& p) {
     Plan plan = writing_along_n(Route::fma, p);
     for (plan.lanes = most_threads(size_of(p.dtype)); plan.lanes >= kMostThreads / 2; plan.lanes /= 2)
       consider_boxes(plan, target, best);

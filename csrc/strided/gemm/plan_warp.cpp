@@ -8,13 +8,6 @@ namespace {
 
 using namespace warp;
 
-// Whether an operand can be moved `width` elements at a time along the first of these axes.
-bool takes_vectors(const Product& p, const Axes<3>& along, const Axes<3>& across, int operand, int width) {
-  int64_t steps = first(along).size;
-  for (const auto& axis : join(join(rest(along), across), p.batch)) steps |= axis.stride[operand];
-  return first(along).stride[operand] == 1 && steps % width == 0 && p.alignment[operand] >= width * size_of(p.dtype);
-}
-
 Fetch fetch_of(const Product& p, const Axes<3>& lines, int operand) {
   if (is_half(p.dtype) && takes_vectors(p, p.k, lines, operand, 4)) return Fetch::terms;
   return takes_vectors(p, lines, p.k, operand, 2) ? Fetch::lines : Fetch::single;

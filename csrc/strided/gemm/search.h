@@ -22,6 +22,18 @@ inline void lead_with(Axes<3>& group, size_t index) {
   if (index > 0) std::swap(group[0], group[index]);
 }
 
+// Calls `visit` with the product led by each choice of an M, an N and a K axis.
+template <class Visit>
+void for_each_order(const Product& product, Visit visit) {
+  for_each_choice(product, [&](size_t m, size_t n, size_t k) {
+    Product p = product;
+    lead_with(p.m, m);
+    lead_with(p.n, n);
+    lead_with(p.k, k);
+    visit(p);
+  });
+}
+
 // Makes axis `index` the group's only one, and returns the others.
 inline Axes<3> keep_only(Axes<3>& group, size_t index) {
   Axes<3> others = group;
@@ -36,6 +48,13 @@ inline Product as_matrices(Product p, size_t m, size_t n, size_t k) {
   p.batch = collapse(join(join(p.batch, keep_only(p.m, m)), keep_only(p.n, n)), C);
   lead_with(p.k, k);
   return p;
+}
+
+// Whether an operand can be moved `width` elements at a time along the first of these axes.
+inline bool takes_vectors(const Product& p, const Axes<3>& along, const Axes<3>& across, int operand, int width) {
+  int64_t steps = first(along).size;
+  for (const auto& axis : join(join(rest(along), across), p.batch)) steps |= axis.stride[operand];
+  return first(along).stride[operand] == 1 && steps % width == 0 && p.alignment[operand] >= width * size_of(p.dtype);
 }
 
 // Starts a plan for a kernel that adds no bias, and needs N to be nearer to contiguous in the result than M is.

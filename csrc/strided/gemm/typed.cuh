@@ -32,4 +32,13 @@ struct Typed {
   }
 };
 
+// from + elements, in one instruction. Left to itself, the compiler redoes the whole address for every load.
+template <class T>
+STRIDED_INLINE const T* advance(const T* from, int elements) {
+  const T* to = nullptr;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(to) : "r"(elements), "n"(int{sizeof(T)}), "l"(from));
+  __builtin_assume(__isGlobal(to));
+  return to;
+}
+
 }  // namespace strided::gemm

@@ -42,15 +42,6 @@ struct Fragment<double> {
 template <class T>
 constexpr int kTermStep = kIsHalf<T> ? 1 : 4;
 
-// from + elements, in one instruction. Left to itself, the compiler redoes the whole address for every load.
-template <class T>
-STRIDED_INLINE const T* advance(const T* from, int elements) {
-  const T* to = nullptr;
-  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(to) : "r"(elements), "n"(int{sizeof(T)}), "l"(from));
-  __builtin_assume(__isGlobal(to));
-  return to;
-}
-
 // A thread's two lines of one square. Past the last line it reads that one again, for sums that are not stored.
 template <class T, Fetch kFetch>
 struct LinePair {

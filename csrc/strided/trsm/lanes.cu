@@ -90,7 +90,7 @@ void run_lanes(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
   const System& s = plan.core;
   const Axis<5> column = first(s.columns);
   const int lanes = s.order() <= 16 ? 16 : 32;
-  dispatch_solvable(s.dtype, [&](auto zero) {
+  dispatch_wide(s.dtype, [&](auto zero) {
     using T = decltype(zero);
     Params<T> p{Lower<T>(s, buffers),          Indexer<5>(s.batch), count(s.batch), {},
                 static_cast<int>(column.size), plan.fused};

@@ -6,13 +6,6 @@
 
 namespace strided::trsm {
 
-template <class F>
-void dispatch_solvable(Dtype dtype, F f) {
-  dispatch_floating(dtype, [&](auto zero) {
-    if constexpr (!kIsHalf<decltype(zero)>) f(zero);
-  });
-}
-
 template <class T>
 STRIDED_INLINE T reciprocal(T value) {
   if constexpr (kIsComplex<T>) {

@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(256) outer_kernel(const __grid_constant__ Para
 
 void run_outer(const System& s, const Buffers& buffers, bool only_zeros, cudaStream_t stream) {
   const int64_t tiles = ceil_div(s.order(), kSide);
-  dispatch_solvable(s.dtype, [&](auto zero) {
+  dispatch_wide(s.dtype, [&](auto zero) {
     using T = decltype(zero);
     launch(outer_kernel<T>, count(s.batch) * tiles * tiles, 256, 0, stream,
            {OuterSum<T>(s, buffers, kSide), only_zeros ? 0 : static_cast<int>(first(s.columns).size)});

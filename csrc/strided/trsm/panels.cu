@@ -225,7 +225,7 @@ void run_panels(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
   const System& s = plan.core;
   const int64_t tiles = ceil_div(count(s.columns), plan.columns);
   const auto down = [&](int operand) { return s.rows.stride[operand] < first(s.columns).stride[operand]; };
-  dispatch_solvable(s.dtype, [&](auto zero) {
+  dispatch_wide(s.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Params<T> p{Lower<T>(s, buffers),
                       Indexer<3>(project(s.batch, M, B, X)),

@@ -30,7 +30,7 @@ __global__ void reference_kernel(const __grid_constant__ Params<T> p) {
 
 void run_reference(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
   const Axes<3> axes = project(join(plan.core.columns, plan.core.batch), M, B, X);
-  dispatch_solvable(plan.core.dtype, [&](auto zero) {
+  dispatch_wide(plan.core.dtype, [&](auto zero) {
     using T = decltype(zero);
     launch_flat(reference_kernel<T>, count(axes), stream,
                 {Lower<T>(plan.core, buffers), Nest<3>(axes), static_cast<int>(axes.size()), count(axes)});

@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 4 : 2)
 void run_streams(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
   const System& s = plan.core;
   const int64_t pieces = partial_gradients(plan);
-  dispatch_solvable(s.dtype, [&](auto zero) {
+  dispatch_wide(s.dtype, [&](auto zero) {
     using T = decltype(zero);
     if constexpr (sizeof(T) <= 8) {
       launch(s.order() <= 4 ? streams_kernel<T, 4> : streams_kernel<T, kStreamOrder>, count(s.batch) * pieces, kThreads,

@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads) teams_kernel(const __grid_constant__
 }  // namespace
 
 void run_teams(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
-  dispatch_solvable(plan.core.dtype, [&](auto zero) {
+  dispatch_wide(plan.core.dtype, [&](auto zero) {
     using T = decltype(zero);
     if constexpr (sizeof(T) <= 8) {
       const auto with_rows = [&](auto rows) {

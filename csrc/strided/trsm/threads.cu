@@ -118,7 +118,7 @@ void run_threads(const Plan& plan, const Buffers& buffers, cudaStream_t stream) 
     return Staged::of(s.batch, s.rows, across, operand, plan.items, conj);
   };
   const int64_t pieces = ceil_div(all.size, plan.columns);
-  dispatch_solvable(s.dtype, [&](auto zero) {
+  dispatch_wide(s.dtype, [&](auto zero) {
     using T = decltype(zero);
     Params<T> p{buffers,
                 staged(M, s.across),

@@ -1,0 +1,231 @@
+// The dmma route. A block gathers slices of A and B an element at a time, so that any strides will do, and multiplies
+// them on the fp64 tensor cores. Those are as fast as fp32 arithmetic, so single precision is widened on its way there.
+#include "strided/gemm/dmma_tile.cuh"
+
+namespace strided::gemm {
+namespace {
+
+using namespace dmma;
+
+template <class T>
+struct Params {
+  Typed<T> io;
+  Indexer<3> batch;
+  ShortNest<kRank, 2> rows, columns, terms;  // with the offsets in A and C, in B and C, and in A and B
+  Divisor32 inner_tiles, outer_tiles, stretches;
+  int m, n, k, slices, slices_per_stretch;
+  int64_t outputs;
+  Staging<T> a, b;
+  bool goes_down_first, c_along_n, conj_a, conj_b;
+};
+
+// A warp's squares of a tile.
+template <class T, class S>
+struct Squares {
+  using R = Real<T>;
+  static constexpr int P = S::P;
+  struct Step {
+    double left[S::kDown][S::kStep / 2], right[S::kAcross][S::kStep / 4];
+  };
+
+  const Params<T>& p;
+  const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
+  const int row = warp / S::kWarpsAcross * 16 + line, column = warp % S::kWarpsAcross * 8 / P;
+  // A complex element of B stands for the real matrix [re im; -im re].
+  const int a_part = quad % P, b_part = (quad ^ line) % P;
+  const int sign_bit = (a_part * (b_part ^ p.conj_a)) ^ (b_part * p.conj_b) ? INT32_MIN : 0;
+  const int left_start = p.a.place(row, quad / P) + a_part * sizeof(R);
+  const int right_start = S::kLeftBytes + p.b.place(column + line / P, quad / P) + b_part * sizeof(R);
+  double sums[S::kDown][S::kAcross][4] = {};
+
+  STRIDED_INLINE Step read(const char* stage, int step) const {
+    const auto at = [&](int place) -> double { return *reinterpret_cast<const R*>(stage + place); };
+    Step s;
+#pragma unroll
+    for (int t = 0; t < S::kStep / 4; ++t) {
+      const int term = (step * S::kStep + 4 * t) / P;
+#pragma unroll
+      for (int j = 0; j < S::kAcross; ++j) {
+        const double value = at(right_start + p.b.place(j * S::kColumnStep, term));
+        s.right[j][t] = P == 1 ? value : __hiloint2double(__double2hiint(value) ^ sign_bit, __double2loint(value));
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * S::kDown; ++i)
+        s.left[i / 2][2 * t + i % 2] = at(left_start + p.a.place(i / 2 * S::kRowStep + i % 2 * 8, term));
+    }
+    return s;
+  }
+
+  STRIDED_INLINE void add(const Step& s) {
+#pragma unroll
+    for (int i = 0; i < S::kDown; ++i) {
+#pragma unroll
+      for (int j = 0; j < S::kAcross; ++j) multiply_add(sums[i][j], s.left[i], s.right[j]);
+    }
+  }
+
+  STRIDED_INLINE void leave_in(R* tile) const {
+#pragma unroll
+    for (int t = 0; t < 4 * S::kDown * S::kAcross; ++t) {
+      const int i = t / 4 / S::kAcross, j = t / 4 % S::kAcross;
+      const int element = (row + i * S::kRowStep + t % 4 / 2 * 8) * (S::kColumns + 1) + column + j * S::kColumnStep;
+      tile[element * P + 2 * quad + t % 2] = static_cast<R>(sums[i][j][t % 4]);
+    }
+  }
+};
+
+// Writes a tile that is in shared memory, with the threads along whichever side is nearer to contiguous in the result.
+template <class S, class T>
+STRIDED_INLINE void write_tile(const Params<T>& p, int64_t origin, const Line* lines, int rows, int columns) {
+  constexpr int kPitch = S::kColumns + 1;
+  const bool along_n = p.c_along_n;
+  const int own = along_n ? threadIdx.x % S::kColumns : threadIdx.x % S::kRows;
+  if (own >= (along_n ? columns : rows)) return;
+  T* c = p.io.c + origin + lines[along_n ? S::kRows + own : own].out;
+  const T* staged = shared_memory<T>() + own * (along_n ? 1 : kPitch);
+  const Line* others = along_n ? lines : lines + S::kRows;
+  const int step = kThreads / (along_n ? S::kColumns : S::kRows), end = along_n ? rows : columns;
+  const int begin = along_n ? threadIdx.x / S::kColumns : threadIdx.x / S::kRows, pitch = along_n ? kPitch : 1;
+  // Multiplying by 1 would queue behind the other blocks' products.
+  if (!p.io.scales && !p.io.adds) {
+#pragma unroll 4
+    for (int i = begin; i < end; i += step) c[others[i].out] = staged[i * pitch];
+    return;
+  }
+#pragma unroll 1
+  for (int first = begin; first < end; first += kAddendsInFlight * step) {
+    T addends[kAddendsInFlight] = {};
+#pragma unroll
+    for (int u = 0, i = first; u < kAddendsInFlight; ++u, i += step) {
+      if (p.io.adds && i < end) addends[u] = c[others[i].out];
+    }
+#pragma unroll
+    for (int u = 0, i = first; u < kAddendsInFlight; ++u, i += step) {
+      if (i < end) c[others[i].out] = p.io.scaled(staged[i * pitch]) + p.io.beta * addends[u];
+    }
+  }
+}
+
+template <class T, int kTile>
+__global__ void __launch_bounds__(kThreads, kTiles[kTile].resident) dmma_kernel(const __grid_constant__ Params<T> p) {
+#if __CUDA_ARCH__ >= 900
+  using S = Shape<T, kTile>;
+  constexpr int kTerms = kDepth / S::P;
+  int item = blockIdx.x;
+  const int inner = p.inner_tiles.split(item), outer = p.outer_tiles.split(item), stretch = p.stretches.split(item);
+  const int first_row = (p.goes_down_first ? inner : outer) * S::kRows;
+  const int first_column = (p.goes_down_first ? outer : inner) * S::kColumns;
+  const int rows = min(S::kRows, p.m - first_row), columns = min(S::kColumns, p.n - first_column);
+  const int first_slice = stretch * p.slices_per_stretch, slices = min(p.slices_per_stretch, p.slices - first_slice);
+  const Offsets<3> base = p.batch(item);
+
+  __shared__ Line lines[S::kRows + S::kColumns];
+  for (int i = threadIdx.x; i < S::kRows + S::kColumns; i += kThreads) {
+    const uint4 at = i < S::kRows ? p.rows.template offsets<kRank>(first_row + i)
+                                  : p.columns.template offsets<kRank>(first_column + i - S::kRows);
+    lines[i] = {at.x, at.y};
+  }
+  __syncthreads();
+  const Feed<T, S::kRows> a(p.io.a + base[A], p.a, lines, rows);
+  const Feed<T, S::kColumns> b(p.io.b + base[B], p.b, lines + S::kRows, columns);
+  const auto stage = [](unsigned slice) { return shared_memory<char>() + slice % S::kStages * S::kStageBytes; };
+  const auto load = [&](int slice) {
+    if (slice < slices) {
+      const int first = (first_slice + slice) * kTerms;
+      const uint4 at = p.terms.template offsets<kRank>(first + threadIdx.x % 32);
+      const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(stage(slice)));
+      a.stage(to, at.x, p.k - first);
+      b.stage(to + S::kLeftBytes, at.y, p.k - first);
+    }
+    __pipeline_commit();
+  };
+  const auto await_slice = [] {
+    __pipeline_wait_prior(S::kStages - 2);
+    __syncthreads();
+  };
+#pragma unroll 1
+  for (int slice = 0; slice < S::kStages - 1; ++slice) load(slice);
+
+  Squares<T, S> squares{p};
+  if constexpr (S::kReadsAhead) {
+    await_slice();
+    auto now = squares.read(stage(0), 0);
+#pragma unroll 1
+    for (int slice = 0; slice < slices; ++slice) {
+#pragma unroll
+      for (int step = 1; step <= S::kSteps; ++step) {
+        if (step == S::kSteps) await_slice();
+        const auto next = squares.read(stage(min(slice + step / S::kSteps, slices - 1)), step % S::kSteps);
+        squares.add(now);
+        if (step == 1) load(slice + S::kStages - 1);
+        now = next;
+      }
+    }
+  } else {
+#pragma unroll 1
+    for (int slice = 0; slice < slices; ++slice) {
+      await_slice();
+      load(slice + S::kStages - 1);
+#pragma unroll
+      for (int step = 0; step < S::kSteps; ++step) squares.add(squares.read(stage(slice), step));
+    }
+  }
+
+  // The sums meet where the operands were.
+  __syncthreads();
+  squares.leave_in(shared_memory<Real<T>>());
+  __syncthreads();
+  write_tile<S>(p, base[C] + stretch * p.outputs, lines, rows, columns);
+#else
+  // A build for an older GPU that is running on a newer one, from its PTX.
+  __trap();
+#endif
+}
+
+template <class T, int kTile = 0>
+void launch_tile(int tile, int64_t blocks, cudaStream_t stream, const Params<T>& p) {
+  if constexpr (kTiles[kTile].columns >= kLeastLines * kParts<T>) {
+    using S = Shape<T, kTile>;
+    const size_t stages = std::min(S::kStages, p.slices_per_stretch) * S::kStageBytes;
+    const size_t result = sizeof(T) * S::kRows * (S::kColumns + 1);
+    if (tile == kTile) return launch(dmma_kernel<T, kTile>, blocks, kThreads, std::max(stages, result), stream, p);
+  }
+  if constexpr (kTile + 1 < kTiles.size()) launch_tile<T, kTile + 1>(tile, blocks, stream, p);
+}
+
+}  // namespace
+
+void run_dmma(const Plan& plan, const Operands& operands, cudaStream_t stream) {
+  const Product& core = plan.core;
+  const Layout layout(plan);
+  const int64_t stretches = std::max<int64_t>(plan.partials, 1);
+  const auto small = [](int64_t value) { return static_cast<int>(value); };
+  dispatch_wide(core.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    // Blocks that run together then share the most of their operands.
+    const auto [inner, outer] = std::minmax(layout.down, layout.across);
+    const Params<T> p{Typed<T>(operands),
+                      Indexer<3>(core.batch),
+                      ShortNest<kRank, 2>(project(core.m, A, C)),
+                      ShortNest<kRank, 2>(project(core.n, B, C)),
+                      ShortNest<kRank, 2>(project(core.k, A, B)),
+                      Divisor32(inner),
+                      Divisor32(outer),
+                      Divisor32(stretches),
+                      small(count(core.m)),
+                      small(count(core.n)),
+                      small(count(core.k)),
+                      small(layout.slices),
+                      small(plan.terms),
+                      core.outputs(),
+                      Staging<T>(layout, A, plan.rows),
+                      Staging<T>(layout, B, plan.tile),
+                      layout.down < layout.across,
+                      layout.along_columns[C],
+                      core.conj[A],
+                      core.conj[B]};
+    launch_tile(plan.items, count(core.batch) * stretches * inner * outer, stream, p);
+  });
+}
+
+}  // namespace strided::gemm

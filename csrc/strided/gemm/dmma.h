@@ -1,0 +1,49 @@
+// How the dmma route tiles a core. It sees a complex product as a real one, with two terms for each term and two
+// columns for each column.
+#pragma once
+
+#include "strided/gemm/plan.h"
+
+namespace strided::gemm::dmma {
+
+constexpr int kThreads = 128;
+constexpr int kRank = 3;             // the most axes in each of M, N and K
+constexpr int kDepth = 16;           // real terms in a slice of the sum
+constexpr int kAddendsInFlight = 8;  // for each thread
+
+// The tensor cores take squares of 16 rows by 8 real columns, which a block's warps share in rotation.
+struct Tile {
+  int rows, columns;
+  int warps_across;
+  int stages;    // slices that a block has in shared memory at once
+  int resident;  // blocks that a multiprocessor's registers hold
+};
+
+constexpr std::array<Tile, 6> kTiles{{{128, 64, 2, 3, 2},
+                                      {64, 64, 2, 2, 4},
+                                      {64, 32, 2, 2, 6},
+                                      {64, 16, 1, 3, 6},
+                                      {32, 32, 2, 3, 8},
+                                      {32, 16, 2, 4, 8}}};
+
+// The least lines of an operand in a tile, so that every thread has an element to load.
+constexpr int kLeastLines = 16;
+
+// A line is a row of A or a column of B. A slice is staged in its order in memory, with gaps that spare the tensor
+// cores' reads any bank conflict. These are the distances, in reals, from line to line and from term to term.
+constexpr int kLinePitch = kDepth + 4;
+constexpr int term_pitch(int lines, int real_bytes) { return lines + 32 / real_bytes; }
+constexpr int slice_bytes(int lines, int real_bytes) {
+  return real_bytes * std::max(lines * kLinePitch, kDepth * term_pitch(lines, real_bytes));
+}
+
+struct Layout {
+  explicit Layout(const Plan& plan);
+
+  // Whether threads lie along the sum in A and in B, and along N in C.
+  std::array<bool, 3> along_columns{};
+  std::array<bool, 2> wide{};  // whether A and B are read in whole vectors
+  int64_t down, across, slices;
+};
+
+}  // namespace strided::gemm::dmma
