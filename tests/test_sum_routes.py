@@ -1,12 +1,14 @@
 """The routes of plain sums. Small positive integers add exactly, so one element too many or too few shows."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from layouts import LAYOUTS, REAL, layout_names, meta
+from oracle import with_gradients
 
 import torchops
 
@@ -120,3 +122,21 @@ def test_folded_columns_past_2_to_the_31_elements():
 )
 def test_choice_of_route(x, dim, route):
     assert route_of(x, dim) == route
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "layout", "route"),
+    [
+        ((1301, 37, 3), 2, "heads", "compact"),
+        ((100, 49, 64), 1, "padded", "compact"),
+        ((800001, 3), 0, "contiguous", "folded"),
+        ((4501, 7), 1, "contiguous", "short_rows"),
+    ],
+)
+def test_a_nansum_keeps_its_record_on_these_routes(device, shape, dim, layout, route):
+    x = integers(shape, torch.float32, device)
+    x = LAYOUTS[layout](x.masked_fill(x == 3, math.nan))
+    assert torchops.explain("nansum", x, dim, device="meta", quiet=True)["out"].route == route
+    grad = torch.randn_like(x.sum(dim))
+    got, want = (with_gradients(partial(space.nansum, dim=dim), [x], grad) for space in (torchops, torch))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)

@@ -233,7 +233,7 @@ bool Reduction::x_has_vectors(int64_t width) const {
 Plan plan_gather(const Reduction& r, const Target& target, Gathering kind) {
   if (const auto general = plan_general(r, target)) return *general;
   const Plan shared = plan_shared(r, target, kind);
-  return kind == Gathering::sum ? plan_sum(r, target, shared) : shared;
+  return kind == Gathering::extremum ? shared : plan_sum(r, target, shared);
 }
 
 Plan plan_spread(const Reduction& r, const Target& target) {

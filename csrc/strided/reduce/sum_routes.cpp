@@ -97,6 +97,8 @@ Fold::Fold(const Reduction& r)
 
 Plan plan_sum(const Reduction& r, const Target& target, const Plan& shared) {
   const bool fastest = target.routes == Routes::all;
+  // These routes leave the NaN record to a second pass, which pays only where writing the results is most of the work.
+  if (shared.marks && !(is_written_scattered(r) && r.length() < kGroup)) return shared;
   if (fastest && (is_small(r, shared) || is_read_piecemeal(r, shared) || is_written_scattered(r)))
     return plan_compact(r).value_or(shared);
   if (!is_foldable(r)) return shared;

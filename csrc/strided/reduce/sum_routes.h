@@ -1,4 +1,4 @@
-// The two routes that only a sum with no record has.
+// The two routes that only a sum has. They write no record.
 #pragma once
 
 #include "strided/reduce/plan.h"
