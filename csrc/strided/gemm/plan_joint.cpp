@@ -69,7 +69,7 @@ double estimate_tiny(const Plan& plan, const Target& target) {
   const double block = 830 + 3.4 * static_cast<double>(k * n) + row * static_cast<double>(count(p.m)) / stretches;
   const double cycles = block * (2.4 + static_cast<double>(count(p.batch)) * stretches / target.processors);
   // Short matrices that alternate with those of other blocks are fetched in scraps, and large ones at full speed.
-  const bool alternates = p.m.size() > 1 && least_stride(p.batch, G) < p.m[1].stride[G] && p.m[0].size < 64;
+  const bool alternates = p.m.size() > 1 && least_stride(p.batch, G) < p.m[1].stride[G] && p.m[0].size <= 256;
   const bool streams = first(p.m).size >= 64 && k >= 8;
   return (alternates ? 1.45 : streams ? 0.93 : 1.1) * cost_of(plan, cycles, target) - 1.4;
 }
