@@ -220,7 +220,7 @@ def test_odd_lines_of_a_large_fp64_product_are_lengthened_where_they_are_packed(
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_a_small_gradient_is_turned_in_place_of_conjugating_a_large_operand(device, dtype):
     x, y = make((24, 300, 200), dtype, device), make((24, 200, 20), dtype, device, "transposed")
-    with torchops.routes("cuda_plans" if device == "cpu" else "auto"):
+    with torchops.routes("cuda_plans" if device == "cpu" else "vendor"):
         dy = plan(x, y)["dy"]
         assert (dy.route, dy.copied_bytes) == ("blas", y.nbytes)
         assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((24, 300, 20), dtype, device))
