@@ -158,11 +158,18 @@ def test_wide_tiles_do_not_run_across_short_lines_of_the_result(columns):
     assert step.route != "wgmma" or f"n=400x{columns}" in step.detail
 
 
-@pytest.mark.parametrize("dtype", [F32, torch.float64, torch.complex64], ids=str)
-def test_short_axes_that_blas_cannot_address_are_gathered_where_they_lie(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "routes"),
+    [
+        (F32, ["dmma", "dmma", "dmma"]),
+        (torch.float64, ["dmma", "dmma", "fma"]),
+        (torch.complex64, ["fma", "dmma", "dmma"]),
+    ],
+    ids=str,
+)
+def test_short_axes_that_blas_cannot_address_are_gathered_where_they_lie(dtype, routes):
     explanation = plan(meta(9000, 1, 10, 10, dtype=dtype), meta(1, 80, 10, 3, dtype=dtype))
-    assert {step.route for step in explanation.steps} <= {"fma", "dmma"}
-    assert explanation.copied_bytes == 0
+    assert ([step.route for step in explanation.steps], explanation.copied_bytes) == (routes, 0)
     assert "k=9000x10" in explanation["dy"].detail
 
 
