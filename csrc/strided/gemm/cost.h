@@ -6,6 +6,9 @@
 
 namespace strided::gemm {
 
+// The bytes in a line of the GPU's caches, and in a sector of one.
+constexpr int kLine = 128, kSector = 32;
+
 // The alignment, in bytes, of both ends of every line of an operand.
 int line_alignment(const Product& product, int operand, const Matrix& matrix);
 

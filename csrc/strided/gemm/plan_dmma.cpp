@@ -8,8 +8,6 @@ namespace {
 
 using namespace dmma;
 
-constexpr int kSector = 32, kLine = 128;
-
 int parts_of(Dtype dtype) { return is_complex(dtype) ? 2 : 1; }
 
 // The axes that a group's first positions run over.

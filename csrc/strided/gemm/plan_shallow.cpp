@@ -5,7 +5,7 @@
 namespace strided::gemm {
 namespace {
 
-constexpr int kLine = 128, kSector = 32, kBlock = 256;
+constexpr int kBlock = 256;
 
 // A block comes back to its operands' cache lines for every term, and the L1 cache keeps this many for it.
 // Missing it costs little with one or two terms, but can make a longer sum five times slower.
