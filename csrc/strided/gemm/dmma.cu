@@ -1,4 +1,4 @@
-// The dmma route. A block gathers slices of A and B an element at a time, so that any strides will do, and multiplies
+// The dmma route. A block gathers slices of A and B by elements or vectors, so that any strides will do, and multiplies
 // them on the fp64 tensor cores. Those are as fast as fp32 arithmetic, so single precision is widened on its way there.
 #include "strided/gemm/dmma_tile.cuh"
 
