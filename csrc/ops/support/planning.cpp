@@ -92,8 +92,8 @@ strided::Target target_for(const at::Tensor& t) {
   strided::Target target = t.is_meta() && listener ? listener->target : describe_device(t.device());
   if (current.always_cuda && !target.cuda) target = {};
   target.routes = current.routes;
-  target.tf32 = target.cuda && at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-                                   at::Float32Precision::TF32;
+  const auto precision = at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
+  target.tf32 = target.cuda && precision == at::Float32Precision::TF32 && !at::NoTF32Guard::should_disable_tf32();
   return target;
 }
 
