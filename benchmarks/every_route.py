@@ -30,6 +30,7 @@ PRODUCTS = [
     ((140, 2, 130, 49), (140, 2, 49, 40)),
     ((1027, 515), (515, 1029)),
 ]
+GATHERED = [((32, 250, 136), (32, 136, 252)), ((130, 100, 52), (130, 52, 60)), ((500, 60, 24), (500, 24, 12))]
 REDUCTIONS = [
     ((1100, 4), 1),
     ((4501, 49), 1),
@@ -109,12 +110,8 @@ for routes, layouts in (
                 for dtype in dtypes.get(routes, [w.BF16, w.F32]) + [torch.complex128] * (layout == "transposed"):
                     run(w.product("", a, b, dtype), layout)
             run(w.affine("", 3001, 40, 72, w.BF16), layout)
-            if routes == "dmma":  # the larger tiles, whole vectors and an addend
-                for a, b in (
-                    ((32, 250, 136), (32, 136, 252)),
-                    ((130, 100, 52), (130, 52, 60)),
-                    ((500, 60, 24), (500, 24, 12)),
-                ):
+            if routes == "dmma":  # the larger tiles, whole vectors and a bias
+                for a, b in GATHERED:
                     run(w.product("", a, b, torch.complex64 if layout == "transposed" else w.F64), layout)
                 run(w.affine("", 333, 37, 101, w.F32), layout)
             if routes == "mma":
@@ -132,6 +129,13 @@ for routes, layouts in (
                 for a, b in SOLVES[: -1 if routes == "reference" else None]:
                     run(w.solve("", a, b, SOLVE_DTYPES.get(layout, w.F32)), layout)
 run(w.reduction("", "sum", (1301, 37, 3), 2, w.F32), "heads")  # compact, in the order of its result
+with torchops.routes("vendor"):  # cuBLASLt's pointer arrays
+    run(w.product("", (9, 7, 52, 36), (9, 7, 36, 44), w.F64), "heads")
+torch.backends.cuda.matmul.fp32_precision = "tf32"
+with torchops.routes("dmma"):
+    for a, b in GATHERED + PRODUCTS[5:9]:
+        run(w.product("", a, b, w.F32), "misaligned")
+        run(w.product("", a, b, torch.complex64), "transposed")
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
 for dtype in (w.BF16, w.F32, w.F64):
     torchops.distributed.reduce(torch.randn(1003, dtype=dtype, device="cuda"), 0, "max")

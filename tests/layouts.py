@@ -60,6 +60,17 @@ LAYOUTS = {
 # These repeat some of the values.
 REPEATING = {"expanded_first", "expanded_last", "overlapping"}
 DENSE = ["contiguous", "transposed", "heads", "reversed", "rotated", "misaligned", "odd_unit_strides"]
+# Products that reach each of the dmma route's tiles.
+GATHERED_TILES = [
+    ((32, 250, 136), (32, 136, 252)),
+    ((130, 100, 52), (130, 52, 60)),
+    ((500, 60, 52), (500, 52, 56)),
+    ((9, 3, 49, 37), (1, 3, 37, 101)),
+    ((5, 1, 9, 11, 6), (1, 37, 1, 6, 2)),
+    ((500, 60, 24), (500, 24, 12)),
+    ((300, 20, 32), (300, 32, 28)),
+    ((2, 21, 7001), (2, 7001, 18)),
+]
 
 layout_names = st.sampled_from(list(LAYOUTS))
 

@@ -133,19 +133,3 @@ def test_sizes_at_which_packing_and_partial_sums_pay(device, a, b, layout):
     for routes in ("auto", "vendor") if device == "cuda" else ("cuda_plans",):
         with torchops.routes(routes):
             assert_multilinear(torchops.matmul, torch.matmul, [x, y], grad)
-
-
-@pytest.mark.cuda
-def test_tf32_is_used_only_when_allowed(allow_tf32):
-    bias, x, y = (make(shape, torch.float32, "cuda") for shape in ((512,), (512, 512), (512, 512)))
-
-    def errors():
-        pairs = [
-            (torchops.matmul(x, y), exact(x) @ exact(y)),
-            (torchops.addmm(bias, x, y), exact(x) @ exact(y) + exact(bias)),
-        ]
-        return [(exact(got) - want).norm() / want.norm() for got, want in pairs]
-
-    assert max(errors()) < 2e-6
-    allow_tf32()
-    assert min(errors()) > 1e-5

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from layouts import FLOATING, LAYOUTS, make
+from layouts import FLOATING, GATHERED_TILES, LAYOUTS, make
 from oracle import assert_multilinear, with_gradients
 
 import torchops
@@ -14,16 +14,6 @@ import torchops
 pytestmark = pytest.mark.cuda
 HALF = [torch.bfloat16, torch.float16]
 LAYOUT_NAMES = ["contiguous", "transposed", "heads", "odd_padded", "misaligned", "padded", "rotated"]
-GATHERED_TILES = [
-    ((32, 250, 136), (32, 136, 252)),
-    ((130, 100, 52), (130, 52, 60)),
-    ((500, 60, 52), (500, 52, 56)),
-    ((9, 3, 49, 37), (1, 3, 37, 101)),
-    ((5, 1, 9, 11, 6), (1, 37, 1, 6, 2)),
-    ((500, 60, 24), (500, 24, 12)),
-    ((300, 20, 32), (300, 32, 28)),
-    ((2, 21, 7001), (2, 7001, 18)),
-]
 
 
 def check(shapes, dtypes, routes, expected, one_pass):
@@ -112,11 +102,26 @@ def test_gathered_tiles(shapes, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATING[2:], ids=str)
-@pytest.mark.parametrize(("m", "k", "n"), [(2100, 136, 1900), (333, 37, 1001), (150, 5000, 70)])
+@pytest.mark.parametrize(
+    "shapes",
+    [((9, 7, 52, 36), (9, 7, 36, 44)), ((9, 7, 52, 36), (1, 7, 36, 44)), ((331, 101, 4, 8), (331, 101, 8, 4))],
+    ids=str,
+)
+def test_an_odd_number_of_pointers(shapes, dtype):
+    x, y = make(shapes[0], dtype, "cuda", "heads"), make(shapes[1], dtype, "cuda", "adjoint")
+    with torchops.routes("vendor"):
+        assert "pointer arrays" in torchops.explain("matmul", x, y, quiet=True)["out"].detail
+        assert_multilinear(torchops.matmul, torch.matmul, [x, y], torch.randn_like(x @ y))
+
+
+@pytest.mark.parametrize("dtype", FLOATING[2:], ids=str)
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(2100, 136, 1900), (333, 37, 1001), (150, 5000, 70), (900, 9, 3), (3, 9, 900), (700, 5, 1)]
+)
 def test_an_addend_in_gathered_tiles(m, k, n, dtype):
     with torchops.routes("dmma"):
-        for beta, layout in ((0, "contiguous"), (0.5, "transposed")):
-            inputs = [make(shape, dtype, "cuda", layout) for shape in ((m, n), (m, k), (k, n))]
+        for beta, addend, layout in ((0, (m, n), "contiguous"), (0.5, (m, n), "transposed"), (1, (n,), "contiguous")):
+            inputs = [make(shape, dtype, "cuda", layout) for shape in (addend, (m, k), (k, n))]
             ours, stock = (partial(space.addmm, beta=beta, alpha=0.25) for space in (torchops, torch))
             assert_multilinear(ours, stock, inputs, make((m, n), dtype, "cuda"), added=True)
 

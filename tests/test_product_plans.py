@@ -186,6 +186,13 @@ def test_large_dense_matrices_are_left_to_blas(dtype):
         assert {step.route for step in plan(*[meta(side, side, dtype=dtype)] * 2).steps} == {"blas"}
 
 
+def test_gathered_tiles_add_a_bias_unless_their_sum_is_split():
+    with torchops.routes("dmma"):
+        for (m, k, n), fused in (((900, 37, 70), True), ((70, 37, 900), True), ((70, 9000, 70), False)):
+            step = plan(meta(n, dtype=F32), meta(m, k, dtype=F32), meta(k, n, dtype=F32), op="addmm")["out"]
+            assert ("bias in the epilogue" in step.detail, "partial sums" in step.detail) == (fused, not fused)
+
+
 def test_gathered_tiles_leave_a_matrix_of_2_to_the_31_elements_to_others():
     with torchops.routes("dmma"):
         assert plan(meta(2**25 - 1, 1, dtype=F32), meta(1, 64, dtype=F32))["out"].route == "dmma"

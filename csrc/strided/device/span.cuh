@@ -24,6 +24,13 @@ STRIDED_INLINE void copy_async(uint4* shared, const uint4* global) {
   __pipeline_memcpy_async(shared, global, kVectorBytes);
 }
 
+// Starts filling kBytes with the first `bytes` at `global`, and zeros after them. It needs compute capability 8.0.
+template <int kBytes>
+STRIDED_INLINE void copy_or_zero(uint32_t shared, const void* global, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(global), "n"(kBytes), "r"(bytes)
+               : "memory");
+}
+
 // Waits for this thread's copies. Other threads see them after a barrier.
 STRIDED_INLINE void wait_for_copies() {
   __pipeline_commit();

@@ -35,6 +35,23 @@ BlasKind half_kind(const Product& core, int alignment) {
   return {64, 4.4, 3.6, 0.11, 2.8, 1.6, 0.24, k <= 8 ? 1.25 : 1};
 }
 
+// A short sum gains nothing, and a narrow result only if the other two extents are long.
+bool gains_by_tf32(const Product& core) {
+  const int64_t shorter = std::min(count(core.m), count(core.n));
+  const int64_t longer = std::max(count(core.m), count(core.n));
+  const int64_t k = count(core.k);
+  return !is_double(core.dtype) && k > 16 && (shorter > 16 || (shorter > 1 && std::min(longer, k) >= 128));
+}
+
+BlasKind tf32_kind(const Product& core, int alignment) {
+  const bool single = count(core.batch) == 1;
+  if (core.dtype == Dtype::c64)
+    return single ? BlasKind{32, 3.5, 0.05, 0.053, 15, 1.1, 0.05} : BlasKind{32, 2.8, 2.6, 0.045, 14, 0.9, 0.19};
+  if (alignment == kVectorBytes)
+    return single ? BlasKind{128, 3.6, 0.05, 0.15, 10, 1, 0.05} : BlasKind{64, 3, 2.5, 0.032, 5.6, 0.91, 0.23};
+  return single ? BlasKind{64, 3.6, 0.05, 0.086, 15, 1.5, 0.05} : BlasKind{64, 3.7, 4.3, 0.068, 10, 1.1, 0.091};
+}
+
 // A single matrix and a batch get different kernels.
 BlasKind kind_of(const Product& core, int alignment, const Target& target) {
   const bool single = count(core.batch) == 1;
@@ -46,23 +63,20 @@ BlasKind kind_of(const Product& core, int alignment, const Target& target) {
     if (core.dtype == Dtype::c128) return {64, 2.7, 21, 0.42, 5.1, 0.96, 0.78};
   }
   if (is_half(core.dtype)) return half_kind(core, alignment);
+  if (target.tf32 && gains_by_tf32(core)) return tf32_kind(core, alignment);
   if (core.dtype == Dtype::f64)
     return single ? BlasKind{32, 3.6, 2.4, 0.041, 6.8, 1.1, 0.28} : BlasKind{32, 3, 3, 0.047, 5.2, 0.72, 0.49};
   if (core.dtype == Dtype::c64)
     return single ? BlasKind{32, 3.4, 2, 0.15, 9.6, 0.85, 1.8} : BlasKind{32, 3, 2.9, 0.15, 16, 0.65, 1.3};
   if (core.dtype == Dtype::c128)
     return single ? BlasKind{16, 3.9, 1.7, 0.031, 3.4, 1.1, 0.6} : BlasKind{16, 4.4, 2.1, 0.032, 1.9, 0.92, 0.54};
-  const auto term = [&](double without_tf32) { return target.tf32 ? 0.01 : without_tf32; };
   // A batch of few rows has a kernel that splits a long sum, if both operands are contiguous along it.
   const Axis<3> k = first(core.k);
   if (!single && count(core.m) <= 16 && k.size >= 128 && k.stride[A] == 1 && k.stride[B] == 1)
-    return {32, 2.8, 1.7, term(0.058), 4, 0.54, 1.2};
-  if (shorter <= 16) {
-    return single ? BlasKind{32, 4.2, 1, term(0.095), 9.2, 0.99, 0.48}
-                  : BlasKind{32, 2.8, 1.7, term(0.058), 9.1, 0.54, 2.8};
-  }
-  return single ? BlasKind{32, 3.6, 0.92, term(0.047), 8.8, 1.1, 1.1}
-                : BlasKind{32, 2.7, 1.5, term(0.043), 18, 0.54, 2.3};
+    return {32, 2.8, 1.7, 0.058, 4, 0.54, 1.2};
+  if (shorter <= 16)
+    return single ? BlasKind{32, 4.2, 1, 0.095, 9.2, 0.99, 0.48} : BlasKind{32, 2.8, 1.7, 0.058, 9.1, 0.54, 2.8};
+  return single ? BlasKind{32, 3.6, 0.92, 0.047, 8.8, 1.1, 1.1} : BlasKind{32, 2.7, 1.5, 0.043, 18, 0.54, 2.3};
 }
 
 // These sometimes get a far slower kernel than is usual for their kind.
@@ -72,13 +86,11 @@ double risk_of(const Product& core, int alignment) {
   return core.dtype == Dtype::c128 && std::max(count(core.m), count(core.n)) <= 16 ? 1.25 : 1;
 }
 
-// One strided call on large, aligned fp64 matrices takes less than is usual for its kind.
-double share_at_best(const Plan& plan, int alignment) {
-  const Product& core = plan.core;
-  const bool one_call = core.batch.size() <= 1 && plan.calls.empty() && plan.steps.empty();
-  if (core.dtype != Dtype::f64 || alignment < kVectorBytes || !one_call) return 1;
+// Large, aligned fp64 matrices take less than is usual for their kind.
+double share_at_best(const Product& core, int alignment) {
+  if (core.dtype != Dtype::f64 || alignment < kVectorBytes) return 1;
   const int64_t least = std::min({count(core.m), count(core.n), count(core.k)});
-  return least >= 128 ? 0.76 : least >= 64 ? 0.86 : 1;
+  return least >= 128 ? 0.8 : least >= 64 ? 0.86 : 1;
 }
 
 // cuBLAS splits a long sum to fill the chip, but only that of a single matrix, poorly for a single result, and not for
@@ -215,7 +227,7 @@ double blas_cost(const Plan& plan, const std::array<Matrix, 3>& matrices, const 
   const double running = (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
   const double pointer_arrays = core.batch.size() > 1 ? 1.5 : 0;
   // Very short sums measure slower than their kind.
-  const double slowdown = kind.slowdown * (k <= 8 ? 1.15 : 1) * share_at_best(plan, alignment);
+  const double slowdown = kind.slowdown * (k <= 8 ? 1.15 : 1) * share_at_best(core, alignment);
   return kind.start + pointer_arrays + waiting + slowdown * risk_of(core, alignment) * running;
 }
 

@@ -1,5 +1,6 @@
 // The dmma route. A block gathers slices of A and B by elements or vectors, so that any strides will do, and multiplies
-// them on the fp64 tensor cores. Those are as fast as fp32 arithmetic, so single precision is widened on its way there.
+// them on the fp64 tensor cores. Those are as fast as fp32 arithmetic, so single precision is widened on its way there,
+// or rounded to TF32 where that is allowed.
 #include "strided/gemm/dmma_tile.cuh"
 
 namespace strided::gemm {
@@ -10,22 +11,24 @@ using namespace dmma;
 template <class T>
 struct Params {
   Typed<T> io;
+  const T* bias;
   Indexer<3> batch;
   ShortNest<kRank, 2> rows, columns, terms;  // with the offsets in A and C, in B and C, and in A and B
   Divisor32 inner_tiles, outer_tiles, stretches;
   int m, n, k, slices, slices_per_stretch;
   int64_t outputs;
   Staging<T> a, b;
-  bool goes_down_first, c_along_n, conj_a, conj_b;
+  bool goes_down_first, c_along_n, bias_along_n, conj_a, conj_b;
 };
 
 // A warp's squares of a tile.
 template <class T, class S>
 struct Squares {
   using R = Real<T>;
+  using Sum = typename S::Sum;
   static constexpr int P = S::P;
   struct Step {
-    double left[S::kDown][S::kStep / 2], right[S::kAcross][S::kStep / 4];
+    decltype(as_factor(Sum{})) left[S::kDown][S::kStep / 2], right[S::kAcross][S::kStep / 4];
   };
 
   const Params<T>& p;
@@ -36,22 +39,20 @@ struct Squares {
   const int sign_bit = (a_part * (b_part ^ p.conj_a)) ^ (b_part * p.conj_b) ? INT32_MIN : 0;
   const int left_start = p.a.place(row, quad / P) + a_part * sizeof(R);
   const int right_start = S::kLeftBytes + p.b.place(column + line / P, quad / P) + b_part * sizeof(R);
-  double sums[S::kDown][S::kAcross][4] = {};
+  Sum sums[S::kDown][S::kAcross][4] = {};
 
   STRIDED_INLINE Step read(const char* stage, int step) const {
-    const auto at = [&](int place) -> double { return *reinterpret_cast<const R*>(stage + place); };
+    const auto at = [&](int place) -> Sum { return *reinterpret_cast<const R*>(stage + place); };
     Step s;
 #pragma unroll
     for (int t = 0; t < S::kStep / 4; ++t) {
       const int term = (step * S::kStep + 4 * t) / P;
 #pragma unroll
-      for (int j = 0; j < S::kAcross; ++j) {
-        const double value = at(right_start + p.b.place(j * S::kColumnStep, term));
-        s.right[j][t] = P == 1 ? value : __hiloint2double(__double2hiint(value) ^ sign_bit, __double2loint(value));
-      }
+      for (int j = 0; j < S::kAcross; ++j)
+        s.right[j][t] = as_factor(at(right_start + p.b.place(j * S::kColumnStep, term)), P == 1 ? 0 : sign_bit);
 #pragma unroll
       for (int i = 0; i < 2 * S::kDown; ++i)
-        s.left[i / 2][2 * t + i % 2] = at(left_start + p.a.place(i / 2 * S::kRowStep + i % 2 * 8, term));
+        s.left[i / 2][2 * t + i % 2] = as_factor(at(left_start + p.a.place(i / 2 * S::kRowStep + i % 2 * 8, term)));
     }
     return s;
   }
@@ -81,7 +82,8 @@ STRIDED_INLINE void write_tile(const Params<T>& p, int64_t origin, const Line* l
   const bool along_n = p.c_along_n;
   const int own = along_n ? threadIdx.x % S::kColumns : threadIdx.x % S::kRows;
   if (own >= (along_n ? columns : rows)) return;
-  T* c = p.io.c + origin + lines[along_n ? S::kRows + own : own].out;
+  const unsigned own_offset = lines[along_n ? S::kRows + own : own].out;
+  T* c = p.io.c + origin + own_offset;
   const T* staged = shared_memory<T>() + own * (along_n ? 1 : kPitch);
   const Line* others = along_n ? lines : lines + S::kRows;
   const int step = kThreads / (along_n ? S::kColumns : S::kRows), end = along_n ? rows : columns;
@@ -92,12 +94,15 @@ STRIDED_INLINE void write_tile(const Params<T>& p, int64_t origin, const Line* l
     for (int i = begin; i < end; i += step) c[others[i].out] = staged[i * pitch];
     return;
   }
+  // A bias is found by its column's offset in the result, and a thread may keep to one column.
+  const bool fixed = p.bias != nullptr && p.bias_along_n == along_n;
+  const T* addend = p.bias == nullptr ? c : p.bias + (fixed ? own_offset : 0);
 #pragma unroll 1
   for (int first = begin; first < end; first += kAddendsInFlight * step) {
     T addends[kAddendsInFlight] = {};
 #pragma unroll
     for (int u = 0, i = first; u < kAddendsInFlight; ++u, i += step) {
-      if (p.io.adds && i < end) addends[u] = c[others[i].out];
+      if (p.io.adds && i < end) addends[u] = addend[fixed ? 0 : others[i].out];
     }
 #pragma unroll
     for (int u = 0, i = first; u < kAddendsInFlight; ++u, i += step) {
@@ -106,10 +111,9 @@ STRIDED_INLINE void write_tile(const Params<T>& p, int64_t origin, const Line* l
   }
 }
 
-template <class T, int kTile>
-__global__ void __launch_bounds__(kThreads, kTiles[kTile].resident) dmma_kernel(const __grid_constant__ Params<T> p) {
+template <class T, class S>
+__global__ void __launch_bounds__(kThreads, S::kGiven.resident) dmma_kernel(const __grid_constant__ Params<T> p) {
 #if __CUDA_ARCH__ >= 900
-  using S = Shape<T, kTile>;
   constexpr int kTerms = kDepth / S::P;
   int item = blockIdx.x;
   const int inner = p.inner_tiles.split(item), outer = p.outer_tiles.split(item), stretch = p.stretches.split(item);
@@ -182,15 +186,15 @@ __global__ void __launch_bounds__(kThreads, kTiles[kTile].resident) dmma_kernel(
 #endif
 }
 
-template <class T, int kTile = 0>
+template <class T, bool kTf32, int kTile = 0>
 void launch_tile(int tile, int64_t blocks, cudaStream_t stream, const Params<T>& p) {
-  if constexpr (kTiles[kTile].columns >= kLeastLines * kParts<T>) {
-    using S = Shape<T, kTile>;
+  if constexpr (tile_of(kTile, kTf32).columns >= kLeastLines * kParts<T>) {
+    using S = Shape<T, kTile, kTf32>;
     const size_t stages = std::min(S::kStages, p.slices_per_stretch) * S::kStageBytes;
     const size_t result = sizeof(T) * S::kRows * (S::kColumns + 1);
-    if (tile == kTile) return launch(dmma_kernel<T, kTile>, blocks, kThreads, std::max(stages, result), stream, p);
+    if (tile == kTile) return launch(dmma_kernel<T, S>, blocks, kThreads, std::max(stages, result), stream, p);
   }
-  if constexpr (kTile + 1 < kTiles.size()) launch_tile<T, kTile + 1>(tile, blocks, stream, p);
+  if constexpr (kTile + 1 < kTileCount) launch_tile<T, kTf32, kTile + 1>(tile, blocks, stream, p);
 }
 
 }  // namespace
@@ -200,11 +204,14 @@ void run_dmma(const Plan& plan, const Operands& operands, cudaStream_t stream) {
   const Layout layout(plan);
   const int64_t stretches = std::max<int64_t>(plan.partials, 1);
   const auto small = [](int64_t value) { return static_cast<int>(value); };
+  Operands adding = operands;
+  if (operands.bias != nullptr) adding.beta = 1;
   dispatch_wide(core.dtype, [&](auto zero) {
     using T = decltype(zero);
     // Blocks that run together then share the most of their operands.
     const auto [inner, outer] = std::minmax(layout.down, layout.across);
-    const Params<T> p{Typed<T>(operands),
+    const Params<T> p{Typed<T>(adding),
+                      static_cast<const T*>(operands.bias),
                       Indexer<3>(core.batch),
                       ShortNest<kRank, 2>(project(core.m, A, C)),
                       ShortNest<kRank, 2>(project(core.n, B, C)),
@@ -222,9 +229,11 @@ void run_dmma(const Plan& plan, const Operands& operands, cudaStream_t stream) {
                       Staging<T>(layout, B, plan.tile),
                       layout.down < layout.across,
                       layout.along_columns[C],
+                      !plan.transposed,
                       core.conj[A],
                       core.conj[B]};
-    launch_tile(plan.items, count(core.batch) * stretches * inner * outer, stream, p);
+    const auto run = plan.tf32 ? launch_tile<T, std::is_same_v<Real<T>, float>> : launch_tile<T, false>;
+    run(plan.items, count(core.batch) * stretches * inner * outer, stream, p);
   });
 }
 

@@ -19,12 +19,19 @@ struct Tile {
   int resident;  // blocks that a multiprocessor's registers hold
 };
 
-constexpr std::array<Tile, 6> kTiles{{{128, 64, 2, 3, 2},
-                                      {64, 64, 2, 2, 4},
-                                      {64, 32, 2, 2, 6},
-                                      {64, 16, 1, 3, 6},
-                                      {32, 32, 2, 3, 8},
-                                      {32, 16, 2, 4, 8}}};
+constexpr int kTileCount = 6;
+
+// Sums of TF32 products take half the registers, and come so fast that a tile has to be larger to be fed.
+constexpr Tile tile_of(int index, bool tf32) {
+  constexpr std::array<Tile, kTileCount> kTiles{{{128, 64, 2, 3, 2},
+                                                 {64, 64, 2, 2, 4},
+                                                 {64, 32, 2, 2, 6},
+                                                 {64, 16, 1, 3, 6},
+                                                 {32, 32, 2, 3, 8},
+                                                 {32, 16, 2, 4, 8}}};
+  constexpr std::array<Tile, 3> kTf32Tiles{{{128, 128, 2, 3, 2}, {64, 64, 2, 3, 6}, {64, 32, 2, 3, 8}}};
+  return tf32 && index < static_cast<int>(kTf32Tiles.size()) ? kTf32Tiles[index] : kTiles[index];
+}
 
 // The least lines of an operand in a tile, so that every thread has an element to load.
 constexpr int kLeastLines = 16;

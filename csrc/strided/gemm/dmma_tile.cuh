@@ -13,9 +13,10 @@ template <class T>
 constexpr int kParts = kIsComplex<T> ? 2 : 1;
 
 // A tile's measures, with its columns counted in elements.
-template <class T, int kTile>
+template <class T, int kTile, bool kTf32>
 struct Shape {
-  static constexpr Tile kGiven = kTiles[kTile];
+  using Sum = std::conditional_t<kTf32, float, double>;
+  static constexpr Tile kGiven = tile_of(kTile, kTf32);
   static constexpr int P = kParts<T>, kRows = kGiven.rows, kColumns = kGiven.columns / P, kStages = kGiven.stages;
   static constexpr int kWarpsAcross = kGiven.warps_across, kWarpsDown = kThreads / 32 / kWarpsAcross;
   static constexpr int kRowStep = 16 * kWarpsDown, kColumnStep = 8 * kWarpsAcross / P;
@@ -23,7 +24,7 @@ struct Shape {
   static constexpr int kLeftBytes = slice_bytes(kRows, sizeof(Real<T>));
   static constexpr int kStageBytes = kLeftBytes + slice_bytes(kColumns, sizeof(Real<T>));
   // So few warps cannot hide each other's reads, so each reads a step ahead, in steps that its registers can hold.
-  static constexpr bool kReadsAhead = kGiven.resident <= 2;
+  static constexpr bool kReadsAhead = kGiven.resident <= 2 && !kTf32;
   static constexpr int kStep = kReadsAhead ? 4 : 8, kSteps = kDepth / kStep;
 };
 
@@ -55,14 +56,6 @@ struct Staging {
 
   STRIDED_INLINE int place(int line, int term) const { return line * to_next_line + term * to_next_term; }
 };
-
-// Starts copying kBytes. If they are not `inside`, it reads nothing and writes zeros.
-template <int kBytes>
-STRIDED_INLINE void copy_or_zero(uint32_t shared, const void* global, bool inside) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(global), "n"(kBytes),
-               "r"(inside ? kBytes : 0)
-               : "memory");
-}
 
 // Where a thread starts in a slice, and its steps, if the block lies along the sum or along the lines.
 template <class T, int kLines, bool kAlongK, int V>
@@ -114,12 +107,24 @@ struct Feed {
 #pragma unroll
         for (int line = 0; line < kLines; line += w.kLineStep) {
           const T* from = advance(matrix, start + offsets[line / w.kLineStep]);
-          if (line < room) copy_or_zero<decltype(w)::kBytes>(to + line * w.kLineBytes, from, term < terms);
+          if (line < room)
+            copy_or_zero<decltype(w)::kBytes>(to + line * w.kLineBytes, from, term < terms ? w.kBytes : 0);
         }
       }
     });
   }
 };
+
+// A real as the tensor cores take it, with its sign changed if `sign_bit` is set. They would truncate a float.
+STRIDED_INLINE double as_factor(double value, int sign_bit = 0) {
+  return __hiloint2double(__double2hiint(value) ^ sign_bit, __double2loint(value));
+}
+
+STRIDED_INLINE uint32_t as_factor(float value, int sign_bit = 0) {
+  uint32_t rounded = 0;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+  return rounded ^ sign_bit;
+}
 
 // A square of sums gains four terms, or eight.
 STRIDED_INLINE void multiply_add(double (&c)[4], const double (&a)[2], const double (&b)[1]) {
@@ -133,6 +138,13 @@ STRIDED_INLINE void multiply_add(double (&c)[4], const double (&a)[4], const dou
       "{%0, %1, %2, %3};"
       : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3])
       : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+}
+
+STRIDED_INLINE void multiply_add(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 }  // namespace strided::gemm::dmma

@@ -71,9 +71,7 @@ STRIDED_INLINE void load_tile(Bits* tile, const Bits* global, const Lines& g, in
         if (width() == 8 && !g.reread) {
           asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(source), "r"(size) : "memory");
         } else {
-          asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(source), "n"(2 * width()),
-                       "r"(size)
-                       : "memory");
+          copy_or_zero<2 * width()>(to, source, size);
         }
       }
     }

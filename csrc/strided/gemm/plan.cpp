@@ -64,10 +64,10 @@ Plan plan(Product product, const Target& target, const Sharing& sharing) {
   if (!chosen) chosen.emplace().core = product;
   // These kernels find a bias by the offset of the result's column.
   const bool whole_rows = reach(join(join(product.n, product.m), product.batch), C) == product.outputs();
-  const bool takes_bias = (chosen->route == Route::mma || chosen->route == Route::wgmma ||
-                           (chosen->route == Route::compact && whole_rows)) &&
-                          !chosen->transposed && chosen->partials == 0 && product.n.size() == 1 &&
-                          product.n[0].stride[C] == 1;
+  const bool upright = (chosen->route == Route::mma || chosen->route == Route::wgmma) && !chosen->transposed;
+  const bool takes_bias =
+      (upright || chosen->route == Route::dmma || (chosen->route == Route::compact && whole_rows)) &&
+      chosen->partials == 0 && product.n.size() == 1 && product.n[0].stride[C] == 1;
   if (chosen->route != Route::blas && product.addend == Addend::row && !takes_bias)
     chosen->core.addend = Addend::result;
   return *chosen;
@@ -84,6 +84,7 @@ Summary summarize(const Plan& plan, const std::array<const char*, 3>& names, con
   if (summary.scratch_bytes != 0) text += ", pointer arrays";
   if (!plan.calls.empty()) text += ", " + describe(plan.calls) + " calls";
   if (!plan.steps.empty()) text += ", summed over " + describe(plan.steps) + " calls";
+  if (plan.tf32) text += ", in TF32";
   if (core.addend == Addend::row) text += ", bias in the epilogue";
   if (plan.route == Route::wgmma && plan.partials == 0) {
     const TileLayout layout(plan.core, plan.tile);

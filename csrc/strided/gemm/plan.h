@@ -17,7 +17,7 @@ enum class Route : uint8_t {
   mma,        // half types on the tensor cores, at any alignment and with a sum over several axes
   wgmma,      // the same for larger matrices, with Hopper's instructions; tiles also cross M and N axes
   warp,       // half types and fp64 on the tensor cores, with a warp to each small tile
-  dmma,       // the other types on the fp64 tensor cores, on any strides, with several axes in each group
+  dmma,       // the other types on the fp64 or TF32 tensor cores, on any strides, with several axes in each group
   fma,        // any type on any strides, with several axes in each group, gathered an element at a time
   shallow,    // many results of a few terms each, unstaged, on any strides
   compact,    // a product so small that it costs only its launch
@@ -78,6 +78,8 @@ struct Plan {
   int items = 1, rows = 1, tile = 1, lanes = 1;
   int64_t terms = 0;
   Axes<3> order;
+
+  bool tf32 = false;  // dmma: single precision is rounded to TF32
 
   double microseconds = 0;  // the estimate that it was chosen by
   bool direct = false;      // blas: one call, with no copy

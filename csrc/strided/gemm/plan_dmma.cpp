@@ -59,7 +59,8 @@ class Box {
 
   // The contiguous runs in it that start or end within a sector.
   double ragged_runs() const {
-    const int64_t run = first(collapse(corner(rows_, columns_), 0)).size;
+    const Axis<1> nearest = first(collapse(corner(rows_, columns_), 0));
+    const int64_t run = nearest.stride[0] == 1 ? nearest.size : 1;
     int64_t ends = run;
     for (const auto& axis : join(join(down_, across_), product_.batch))
       ends |= axis.stride.at(operand_) >= run ? axis.stride.at(operand_) : 0;
@@ -83,19 +84,19 @@ class Box {
 
 double time_of(double cycles, double bytes, const Target& target) { return kernel_cost(cycles, bytes, target) - 1.7; }
 
-// The route has to win by more than the estimates' usual error, which is larger where a slice is half empty and against
-// TF32. The smallest products are left to the compact route, whose two gradients share a launch.
-double with_margin(double time, const Product& p, const Target& target) {
-  const bool unsure = count(p.k) * parts_of(p.dtype) <= kDepth / 2 || (target.tf32 && p.dtype == Dtype::f32);
+// The route has to win by more than the estimates' usual error, which is larger where a slice is half empty. The
+// smallest products are left to the compact route, whose two gradients share a launch.
+double with_margin(double time, const Product& p) {
+  const bool unsure = count(p.k) * parts_of(p.dtype) <= kDepth / 2;
   return std::max(time + 1, (unsure ? 1.25 : 1.06) * time);
 }
 
 // Cycles are a multiprocessor's.
 double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const Product& p = plan.core;
-  const Tile& tile = kTiles.at(plan.items);
+  const Tile tile = tile_of(plan.items, plan.tf32);
   const double area = tile.rows * tile.columns;
-  double slice = 48 + 0.038 * area;
+  double slice = 48 + (plan.tf32 ? 0.025 : 0.038) * area;
   double fetched = 0;
   for (int operand : {A, B}) {
     const Box box(plan, operand);
@@ -110,29 +111,31 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
       slices * slice + 0.24 * area + 0.37 * result.elements() / 32 * result.lines_touched(layout.along_columns[C]);
   // A block waits besides, for its slices and for an addend. The other blocks of its wave hide that.
   const bool adds = p.addend != Addend::none && plan.partials == 0;
-  const double waiting = slices * (770.0 / (tile.stages - 1) + 0.073 * area) + (tile.stages > 2 ? 0.175 * area : 0) +
+  const double waiting = slices * (770.0 / (tile.stages - 1) + (plan.tf32 ? 0 : 0.073 * area)) +
+                         (tile.stages > 2 ? 0.175 * area : 0) +
                          (adds ? 1000 * std::ceil(result.elements() / (kThreads * kAddendsInFlight)) : 0);
   const int64_t jobs = count(p.batch) * layout.down * layout.across * std::max<int64_t>(plan.partials, 1);
   const auto turns = static_cast<double>(ceil_div(jobs, target.processors));
   const auto waves = static_cast<double>(ceil_div(jobs, int64_t{tile.resident} * target.processors));
-  constexpr double kMostMultiplyAdds = 111;  // in a cycle
-  const double cycles = std::max(turns * busy + waves * waiting, turns * slices * area * kDepth / kMostMultiplyAdds);
+  const double most_multiply_adds = plan.tf32 ? 320 : 111;  // in a cycle
+  const double cycles = std::max(turns * busy + waves * waiting, turns * slices * area * kDepth / most_multiply_adds);
   const double bytes = 0.91 * bytes_moved(p, {}) +
                        static_cast<double>(jobs) * (55 * result.ragged_runs() + 0.16 * slices * fetched) +
                        1.1 * static_cast<double>(plan.partials * p.outputs() * size_of(p.dtype));
   const double time = time_of(cycles, bytes, target) + finishing_cost(plan, target) + (plan.partials != 0 ? 0.75 : 0);
-  return with_margin(time, p, target);
+  return with_margin(time, p);
 }
 
 void consider(const Plan& whole, const Target& target, std::optional<Plan>& best) {
   const Layout layout(whole);
   const int64_t tiles = count(whole.core.batch) * layout.down * layout.across;
   if (tiles > INT32_MAX) return;
-  const int64_t room = int64_t{kTiles.at(whole.items).resident} * target.processors;
+  const int64_t room = int64_t{tile_of(whole.items, whole.tf32).resident} * target.processors;
   // A sum is split to fill a wave or half of one, in short stretches or in long ones.
   for (const auto& [blocks, least] : {std::pair(room, 4), {room / 2, 4}, {room, 12}}) {
     Plan plan = whole;
     split_slices(plan, layout.slices, blocks / tiles, least);
+    if (plan.partials != 0 && plan.core.addend == Addend::row) plan.core.addend = Addend::result;
     plan.microseconds = estimate(plan, plan.partials != 0 ? Layout(plan) : layout, target);
     keep_faster(best, plan);
     if (plan.partials == 0 && blocks == room) return;
@@ -171,13 +174,14 @@ std::optional<Plan> plan_dmma(const Product& product, const Target& target, doub
     Plan plan;
     plan.route = Route::dmma;
     Product& p = plan.core = ordered;
-    if (p.addend == Addend::row) p.addend = Addend::result;
+    plan.tf32 = target.tf32 && !is_double(p.dtype);
     // No tile is wider than it is tall.
     plan.transposed = count(p.n) > count(p.m);
     if (plan.transposed) p.transpose();
-    for (plan.items = 0; plan.items < static_cast<int>(kTiles.size()); ++plan.items) {
-      plan.rows = kTiles.at(plan.items).rows;
-      plan.tile = kTiles.at(plan.items).columns / parts_of(p.dtype);
+    for (plan.items = 0; plan.items < kTileCount; ++plan.items) {
+      const Tile tile = tile_of(plan.items, plan.tf32);
+      plan.rows = tile.rows;
+      plan.tile = tile.columns / parts_of(p.dtype);
       if (plan.tile >= kLeastLines) consider(plan, target, best);
     }
   });
