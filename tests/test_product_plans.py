@@ -186,6 +186,11 @@ def test_large_dense_matrices_are_left_to_blas(dtype):
         assert {step.route for step in plan(*[meta(side, side, dtype=dtype)] * 2).steps} == {"blas"}
 
 
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_blas_gets_no_conjugate_that_its_matrix_vector_kernels_refuse(dtype):
+    assert plan(meta(5000, 2500, dtype=dtype), meta(2500, 1, dtype=dtype))["dy"].route != "blas"
+
+
 def test_gathered_tiles_add_a_bias_unless_their_sum_is_split():
     with torchops.routes("dmma"):
         for (m, k, n), fused in (((900, 37, 70), True), ((70, 37, 900), True), ((70, 9000, 70), False)):

@@ -57,6 +57,10 @@ BlasKind kind_of(const Product& core, int alignment, const Target& target) {
   const bool single = count(core.batch) == 1;
   const int64_t shorter = std::min(count(core.m), count(core.n));
   if (shorter == 1) {
+    // The matrix-vector kernels conjugate a matrix only if it is contiguous along the sum. Others get a large tile.
+    const int matrix = count(core.m) > 1 ? A : B;
+    if (single && core.outputs() > 1 && core.conj[matrix] && first(core.k).stride[matrix] != 1)
+      return {64, 3.1, 20, 0.58, 0, 1, 1};
     if (single) return {16, 3.1, 0.62, 0.0094, 2.7, 0.94, 0.71};
     if (!core.conj[A] && !core.conj[B]) return {16, 2.9, 0.72, 0.013, 0.83, 1.1, 0.59};
     // A conjugate keeps a batch from the matrix-vector kernels, and in complex128 it gets a very large tile.
