@@ -92,6 +92,8 @@ def _problems(family: str) -> Iterator[w.Workload]:
         for dtype in (w.BF16, torch.float16, *WIDE):
             yield from (w.product(f"{dtype} {a} @ {b}", a, b, dtype) for a, b in PRODUCTS + GATHERED)
             yield from (w.affine(f"{dtype} addmm {sizes}", *sizes, dtype) for sizes in ((3001, 40, 72), (333, 37, 101)))
+            for b, m, k, n in ((301, 8, 4, 8), (5, 150, 72, 197), (9, 49, 36, 72)):
+                yield w.batched_affine(f"{dtype} baddbmm {b, m, k, n}", (b, m, n), b, m, k, n, dtype)
             yield w.product(f"{dtype} many rows", (36001, 136), (136, 72), dtype)
     if family == "reduce":
         operators, dtypes = ("amax", "nansum", "mean", "sum"), (w.BF16, w.F32, w.F64)

@@ -13,6 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchops
+from torchops._routes import route_names
 
 ops = torch.ops.torchops
 
@@ -215,3 +216,14 @@ def test_baddbmm_at_its_edges(routed_device):
         assert_multilinear(torchops.baddbmm, torch.baddbmm, [addend, x, y], torch.randn_like(x @ y), added=True)
     with pytest.raises(RuntimeError, match="same batch size"):
         torchops.baddbmm(flat, x, y[:1])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("route", [name for name in route_names() if name.startswith("matmul.")])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex128], ids=str)
+def test_every_epilogue_reads_an_addend_where_it_lies(route, dtype):
+    for b, m, k, n in ((31, 8, 4, 8), (3, 150, 72, 197), (9, 49, 36, 72), (1, 3, 5000, 4)):
+        inputs = [make(shape, dtype, "cuda") for shape in ((b, m, n), (b, m, k), (b, k, n))]
+        ours, stock = (partial(space.baddbmm, beta=0.5, alpha=2) for space in (torchops, torch))
+        with torchops.routes(route):
+            assert_multilinear(ours, stock, inputs, torch.randn_like(inputs[0]), added=True)

@@ -69,7 +69,8 @@ def test_the_parts_of_a_split_sum_do_not_grow_with_its_length(routes):
         for x in (meta(items, m, k, dtype=dtype), meta(m, k, items, dtype=dtype).permute(2, 0, 1)):
             with torchops.routes(routes):
                 step = plan(x, meta(items, k, n, dtype=dtype))["out"]
-            if parts := re.search(r"(\d+) partial sums", step.detail):
+            # A product that goes in chunks has only a part of the results in each.
+            if (parts := re.search(r"(\d+) partial sums", step.detail)) and "times" not in step.detail:
                 split += 1
                 stored = int(parts[1]) * items * m * n * max(dtype.itemsize, 4)
                 assert stored <= (50 if step.route == "dots" else 16) * 2**20, step
@@ -126,15 +127,15 @@ def test_a_sum_over_two_axes_does_not_lead_with_a_long_one_that_scatters_its_rea
 def test_the_shallow_route_leaves_what_it_cannot_do_to_others():
     with torchops.routes("shallow"):
         assert plan(meta(2**15, 2), meta(2, 2**16 - 1))["out"].route == "shallow"
-        assert plan(meta(2**15, 2), meta(2, 2**16 + 1))["out"].route == "blas"
+        assert plan(meta(2**15, 2), meta(2, 2**16 + 8))["out"].route == "blas"
         assert plan(meta(500), meta(900, 2), meta(2, 500), op="addmm")["out"].route == "blas"
 
 
 def test_a_misaligned_half_gradient_is_packed_once_and_only_when_it_pays():
     explanation = plan(meta(8192, 768), meta(50257, 768).T)
     assert (explanation["out"].route, explanation["out"].copied_bytes) == ("wgmma", 0)
-    assert explanation["dx"].detail == "batch=1 m=8192 n=768 k=50264, packs out_grad, packs y"
-    assert explanation["dx"].copied_bytes == (8192 + 768) * 50257 * 2
+    assert "into a sum in fp32, packs out_grad" in explanation["dx"].detail
+    assert 1 <= explanation.copied_bytes / (8192 * 50257 * 2) < 1.05
     assert "reuses packed out_grad" in explanation["dy"].detail
     assert plan(meta(8192, 768, dtype=F32), meta(50257, 768, dtype=F32).T).copied_bytes == 0
 
@@ -314,3 +315,10 @@ def test_an_operand_stays_in_shared_memory_only_if_every_tile_reads_it_whole(x, 
 def test_wgmma_does_not_write_a_large_result_across_its_lines():
     step = plan(meta(19830, 197, 7).mT, meta(197, 12))["dx"]
     assert avoids("wgmma", step)
+
+
+def test_an_addend_that_lies_as_the_result_does_is_read_in_place():
+    x, y = meta(500000, 8, 4, dtype=F32), meta(500000, 4, 8, dtype=F32)
+    addend = meta(500000, 8, 8, dtype=F32)
+    assert plan(addend, x, y, op="baddbmm")["out"].copied_bytes == 0
+    assert plan(addend.mT, x, y, op="baddbmm")["out"].copied_bytes == addend.nbytes

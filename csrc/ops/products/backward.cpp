@@ -7,7 +7,6 @@
 #include "ops/products/product.h"
 #include "ops/reductions/records.h"
 #include "ops/support/planning.h"
-#include "strided/gemm/fused/plan.h"
 
 namespace torchops {
 namespace {
@@ -29,18 +28,6 @@ void check_gradient_arguments(const Form& form, const OptionalTensor& x, const O
               g.scalar_type(), " operands");
 }
 
-// Writes whichever of dx and dy is defined, a product each.
-void contract_separately(const Backward& t, std::complex<double> alpha) {
-  using namespace strided::gemm::fused;
-  const Scaling scaling{alpha, 0, {}};
-  SharedOperand packed_grad;
-  SharedOperand* shared = t[DX].tensor.defined() && t[DY].tensor.defined() ? &packed_grad : nullptr;
-  packed_grad.sharing.operand = strided::gemm::A;
-  if (t[DX].tensor.defined()) contract(t[G], t[Y].adjoint(), t[DX], scaling, shared);
-  packed_grad.sharing.operand = strided::gemm::B;
-  if (t[DY].tensor.defined()) contract(t[X].adjoint(), t[G], t[DY], scaling, shared);
-}
-
 // dx = alpha * g y^H if y is given, and dy = alpha * x^H g if x is given. Neither needs its own operand's values,
 // which is why this takes sizes and strides where the public operators take tensors.
 struct BothGradients {
@@ -58,7 +45,7 @@ struct BothGradients {
     if (!x && !y) return {};
     const Backward t = backward_of(g, left, right, dx, dy, tx, ty);
     if (!x || !y || contract_fused(t, {}, to_complex(alpha)) == Written::nothing)
-      contract_separately(t, to_complex(alpha));
+      contract(separately(t, to_complex(alpha)));
     return {dx, dy};
   }
 
@@ -211,7 +198,7 @@ struct WithBiasGradient {
     const Tensor dbias = at::empty_symint(bias.sizes, g.options());
     const Backward t = backward_of(g, x, y, dx, dy, tx, ty);
     const Written written = contract_fused(t, dbias, to_complex(alpha));
-    if (written == Written::nothing) contract_separately(t, to_complex(alpha));
+    if (written == Written::nothing) contract(separately(t, to_complex(alpha)));
     return {dx, dy, written == Written::operands_and_bias ? dbias : addend_gradient(g, bias, 1)};
   }
 };

@@ -9,12 +9,27 @@
 #include "ops/support/copy.h"
 #include "ops/support/memo.h"
 #include "ops/support/planning.h"
+#include "strided/gemm/fused/plan.h"
 
 namespace torchops {
 namespace {
 
 using namespace strided;
 using namespace strided::gemm;
+
+// One packed copy of an operand that two consecutive products read.
+struct SharedOperand {
+  Sharing sharing;
+  at::Tensor packed;
+
+  // Before each of these products.
+  void turn_to(Multiplications products, size_t index) {
+    sharing.operand = products.size() == 1 ? -1 : index == 0 ? A : B;
+  }
+  void leave(const Plan& plan) {
+    if (sharing.operand >= 0) sharing = {-1, plan.packed[sharing.operand], false};
+  }
+};
 
 bool is_row_bias(const Scaling& scaling, const Matrices& c) {
   const at::Tensor& bias = scaling.addend;
@@ -23,9 +38,27 @@ bool is_row_bias(const Scaling& scaling, const Matrices& c) {
          !bias.is_conj() && alignment(bias) == kVectorBytes;
 }
 
+// Only the GPU's epilogues read an addend of their own.
+bool is_laid_out_as(const at::Tensor& addend, const at::Tensor& c) {
+  if (c.is_cpu() || addend.is_neg() || addend.is_conj() || addend.numel() != c.numel()) return false;
+  for (int64_t back = 1; back <= addend.dim(); ++back) {
+    if (addend.size(-back) > 1 && addend.stride(-back) != c.stride(-back)) return false;
+  }
+  return alignment(addend) == kVectorBytes && alignment(c) == kVectorBytes;
+}
+
+Addend addend_of(const Scaling& scaling, const Matrices& c) {
+  if (scaling.beta == 0.0) return Addend::none;
+  if (scaling.addend.is_same(c.tensor)) return Addend::result;
+  return is_row_bias(scaling, c)                    ? Addend::row
+         : is_laid_out_as(scaling.addend, c.tensor) ? Addend::dense
+                                                    : Addend::result;
+}
+
 Product describe_product(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling) {
   Product p;
-  p.dtype = *engine_type(c.tensor.scalar_type());
+  p.dtype = *engine_type(a.tensor.scalar_type());
+  p.wide_result = c.tensor.scalar_type() != a.tensor.scalar_type();
   p.m = p.n = p.k = {Axis<3>{}};
   attach(p.m[0], A, a.tensor, a.row_dim);
   attach(p.m[0], C, c.tensor, c.row_dim);
@@ -41,16 +74,116 @@ Product describe_product(const Matrices& a, const Matrices& b, const Matrices& c
   }
   for (int i : {A, B, C}) p.alignment[i] = alignment(operands[i]->tensor);
   for (int i : {A, B}) p.conj[i] = is_complex(p.dtype) && operands[i]->conj != operands[i]->tensor.is_conj();
-  if (scaling.beta != 0.0) {
-    const bool row = p.n.size() == 1 && !scaling.addend.is_same(c.tensor) && is_row_bias(scaling, c);
-    p.addend = row ? Addend::row : Addend::result;
-  }
+  p.addend = addend_of(scaling, c);
+  if (p.n.size() != 1) p.demote_bias();
   return p;
 }
 
-// Whether torch's own call would round to TF32 once that is allowed. cuBLAS does not for a vector, nor for a batch of
-// small matrices, which a fold may make into one large one.
+const Schedule& cached_schedule(const Product& p, const Target& target, const Sharing& sharing, bool in_place) {
+  thread_local Memo<Schedule> schedules;
+  schedules.at(target).with({int64_t(p.dtype), p.alignment[A], p.alignment[B], p.alignment[C], p.conj[A], p.conj[B],
+                             int64_t(p.addend), p.wide_result, sharing.operand, sharing.first, in_place});
+  for (const Axes<3>* group : {&p.batch, &p.m, &p.n, &p.k}) schedules.with(*group);
+  if (sharing.done) {
+    schedules.with(sharing.done->axes);
+    for (const auto& margin : sharing.done->margins) schedules.with(margin.axes);
+  }
+  return schedules.get([&] { return make_schedule(p, target, sharing, in_place); });
+}
+
+const ProductBackend& backend_for([[maybe_unused]] const at::Tensor& t) {
+#ifdef TORCHOPS_CUDA
+  if (t.is_cuda()) return cuda_products();
+#endif
+  return cpu_products();
+}
+
+void execute(const Schedule& schedule, const Product& product, const ProductBackend::Tensors& operands,
+             const Scaling& scaling, SharedOperand& shared) {
+  const Plan& plan = *schedule.plan;
+  const at::Tensor& result = operands[C];
+  const c10::DeviceGuard guard(result.device());
+  const ProductBackend& backend = backend_for(result);
+  const Scaling epilogue{
+      operands[A].is_neg() != operands[B].is_neg() ? -scaling.alpha : scaling.alpha,
+      plan.core.adds_a_matrix() ? scaling.beta : 0,
+      plan.core.addend == Addend::row || plan.core.addend == Addend::dense ? scaling.addend : at::Tensor()};
+
+  if (!shared.sharing.first && !(plan.packed[shared.sharing.operand] == shared.sharing.done)) shared.packed.reset();
+  ProductBackend::Tensors core = operands;
+  if (plan.packed[C]) {
+    const auto type = plan.partials != 0 && is_half(product.dtype) ? at::kFloat : result.scalar_type();
+    core[C] = at::empty({std::max<int64_t>(plan.partials, 1) * plan.packed[C]->elements}, result.options().dtype(type));
+  }
+  for (const auto& [action, i] : schedule.steps) {
+    const std::optional<Packing>& packing = plan.packed[i];
+    switch (action) {
+      case Action::pack:
+        if (i != C) core[i] = at::empty({packing->elements}, operands[i].options());
+        copy_stored(packing->axes, 0, operands[i], core[i], i != C && product.conj[i]);
+        for (const auto& margin : packing->margins) raw_view(core[i], margin.axes, 0, margin.offset).zero_();
+        if (shared.sharing.operand == i) shared.packed = core[i];
+        break;
+      case Action::reuse:
+        core[i] = shared.packed;
+        break;
+      case Action::copy_addend:
+        copy_values(scaling.addend, result);
+        break;
+      case Action::multiply: {
+        if (plan.transposed) std::swap(core[A], core[B]);
+        backend.multiply(plan, core, plan.partials == 0 ? epilogue : Scaling{});
+        break;
+      }
+      case Action::finish:
+        backend.add_partials(plan, core[C], result, epilogue);
+        break;
+      case Action::unpack:
+        copy_stored(packing->axes, 1, core[C], result);
+    }
+  }
+}
+
+const Schedule& schedule_of(const Multiplication& m, Target target, const Sharing& sharing) {
+  target.tf32 &= m.may_take_tf32;
+  return cached_schedule(describe_product(m.a, m.b, m.c, m.scaling), target, sharing,
+                         m.scaling.addend.is_same(m.c.tensor));
+}
+
+void contract_one(const Multiplication& m, SharedOperand& shared) {
+  const auto& [a, b, c, scaling, may_take_tf32] = m;
+  at::Tensor result = c.tensor;
+  if (!needs_plan(result)) return;
+  // The guard also reaches the BLAS handle.
+  std::optional<at::NoTF32Guard> full_precision;
+  if (!may_take_tf32) full_precision.emplace();
+  const Target target = target_for(a.tensor);
+  const Product product = describe_product(a, b, c, scaling);
+  if (count(product.k) == 0 || scaling.alpha == 0.0) {
+    if (result.is_meta()) return report(c.name, {"fill", "there is nothing to sum"});
+    if (scaling.beta == 0.0) {
+      result.zero_();
+    } else {
+      at::mul_out(result, scaling.addend.expand(result.sizes()),
+                  at::native::wrapped_scalar_tensor(to_scalar(scaling.beta)));
+    }
+    return;
+  }
+
+  const Schedule& chosen = cached_schedule(product, target, shared.sharing, scaling.addend.is_same(result));
+  if (result.is_meta()) {
+    report(c.name, summarize(chosen, {a.name, b.name, c.name}));
+  } else {
+    execute(chosen, product, {a.tensor, b.tensor, result}, scaling, shared);
+  }
+  shared.leave(*chosen.plan);
+}
+
+}  // namespace
+
+// cuBLAS does not for a vector, nor for a batch of small matrices, which a fold may make into one large one.
 bool stock_takes_tf32(const Matrices& a, const Matrices& b, const Matrices& c) {
+  if (a.tensor.scalar_type() != at::kFloat && a.tensor.scalar_type() != at::kComplexFloat) return false;
   const auto in_a_batch = [](int64_t m, int64_t n, int64_t k) { return std::min(m, n) >= 64 && k > 16; };
   // Torch's einsum merges each group of axes into one.
   if (a.batch_rank() == a.tensor.dim()) {
@@ -68,105 +201,40 @@ bool stock_takes_tf32(const Matrices& a, const Matrices& b, const Matrices& c) {
   return in_a_batch(m, n, k);
 }
 
-const Schedule& cached_schedule(const Product& p, const Target& target, const Sharing& sharing, bool in_place) {
-  thread_local Memo<Schedule> schedules;
-  schedules.at(target).with({int64_t(p.dtype), p.alignment[A], p.alignment[B], p.alignment[C], p.conj[A], p.conj[B],
-                             int64_t(p.addend), sharing.operand, sharing.first, in_place});
-  for (const Axes<3>* group : {&p.batch, &p.m, &p.n, &p.k}) schedules.with(*group);
-  if (sharing.done) {
-    schedules.with(sharing.done->axes);
-    for (const auto& margin : sharing.done->margins) schedules.with(margin.axes);
-  }
-  return schedules.get([&] { return make_schedule(p, target, sharing, in_place); });
+gemm::Route::Chosen plan_of(const Multiplication& product, const Target& target) {
+  return schedule_of(product, target, {}).plan;
 }
 
-const ProductBackend& backend_for([[maybe_unused]] const at::Tensor& t) {
-#ifdef TORCHOPS_CUDA
-  if (t.is_cuda()) return cuda_products();
-#endif
-  return cpu_products();
+Expense expense_of(Multiplications products, const Target& target) {
+  Expense expense;
+  SharedOperand shared;
+  for (size_t i = 0; i < products.size(); ++i) {
+    shared.turn_to(products, i);
+    const Plan& plan = *schedule_of(products[i], target, shared.sharing).plan;
+    expense.microseconds += plan.microseconds;
+    expense.scratch_bytes =
+        std::max(expense.scratch_bytes, scratch_bytes(plan, A) + scratch_bytes(plan, B) + scratch_bytes(plan, C));
+    shared.leave(plan);
+  }
+  return expense;
 }
 
-void execute(const Schedule& schedule, const Product& product, const ProductBackend::Tensors& operands,
-             const Scaling& scaling, SharedOperand* shared) {
-  const Plan& plan = *schedule.plan;
-  const at::Tensor& result = operands[C];
-  const c10::DeviceGuard guard(result.device());
-  const ProductBackend& backend = backend_for(result);
-  const auto alpha = operands[A].is_neg() != operands[B].is_neg() ? -scaling.alpha : scaling.alpha;
-
-  ProductBackend::Tensors core = operands;
-  if (plan.packed[C]) {
-    const auto type = plan.partials != 0 && is_half(product.dtype) ? at::kFloat : result.scalar_type();
-    core[C] = at::empty({std::max<int64_t>(plan.partials, 1) * plan.packed[C]->elements}, result.options().dtype(type));
-  }
-  for (const auto& [action, i] : schedule.steps) {
-    const std::optional<Packing>& packing = plan.packed[i];
-    switch (action) {
-      case Action::pack:
-        if (i != C) core[i] = at::empty({packing->elements}, result.options());
-        copy_stored(packing->axes, 0, operands[i], core[i], i != C && product.conj[i]);
-        for (const auto& margin : packing->margins) raw_view(core[i], margin.axes, 0, margin.offset).zero_();
-        if (shared != nullptr && shared->sharing.operand == i) shared->packed = core[i];
-        break;
-      case Action::reuse:
-        core[i] = shared->packed;
-        break;
-      case Action::copy_addend:
-        copy_values(scaling.addend, result);
-        break;
-      case Action::multiply: {
-        if (plan.transposed) std::swap(core[A], core[B]);
-        const bool adds = plan.core.addend == Addend::result && plan.partials == 0;
-        backend.multiply(plan, core, plan.partials == 0 ? alpha : 1, adds ? scaling.beta : 0,
-                         plan.core.addend == Addend::row ? scaling.addend : at::Tensor());
-        break;
-      }
-      case Action::finish:
-        backend.add_partials(plan, core[C], result, alpha, scaling.beta);
-        break;
-      case Action::unpack:
-        copy_stored(packing->axes, 1, core[C], result);
-    }
+void contract_whole(Multiplications products) {
+  SharedOperand shared;
+  for (size_t i = 0; i < products.size(); ++i) {
+    shared.turn_to(products, i);
+    contract_one(products[i], shared);
   }
 }
 
-}  // namespace
-
-gemm::Route::Chosen plan_of(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling,
-                            const Target& target) {
-  Target own = target;
-  own.tf32 = target.tf32 && stock_takes_tf32(a, b, c);
-  return cached_schedule(describe_product(a, b, c, scaling), own, {}, false).plan;
-}
-
-void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling, SharedOperand* shared) {
-  at::Tensor result = c.tensor;
-  if (!needs_plan(result)) return;
-  // The guard also reaches the BLAS handle.
-  std::optional<at::NoTF32Guard> full_precision;
-  if (!stock_takes_tf32(a, b, c)) full_precision.emplace();
-  const Target target = target_for(result);
-  const Product product = describe_product(a, b, c, scaling);
-  if (count(product.k) == 0 || scaling.alpha == 0.0) {
-    if (result.is_meta()) return report(c.name, {"fill", "there is nothing to sum"});
-    if (scaling.beta == 0.0) {
-      result.zero_();
-    } else {
-      at::mul_out(result, scaling.addend.expand(result.sizes()),
-                  at::native::wrapped_scalar_tensor(to_scalar(scaling.beta)));
-    }
-    return;
-  }
-
-  const Sharing sharing = shared != nullptr ? shared->sharing : Sharing{};
-  const Schedule& chosen = cached_schedule(product, target, sharing, scaling.addend.is_same(result));
-  if (result.is_meta()) {
-    report(c.name, summarize(chosen, {a.name, b.name, c.name}));
-  } else {
-    execute(chosen, product, {a.tensor, b.tensor, result}, scaling, shared);
-  }
-  if (shared != nullptr) shared->sharing = {-1, chosen.plan->packed[sharing.operand], false};
+std::vector<Multiplication> separately(const Backward& t, std::complex<double> alpha) {
+  using namespace fused;
+  const Scaling scaling{alpha, 0, {}};
+  std::vector<Multiplication> products;
+  products.reserve(2);
+  if (t[DX].tensor.defined()) products.push_back({t[G], t[Y].adjoint(), t[DX], scaling});
+  if (t[DY].tensor.defined()) products.push_back({t[X].adjoint(), t[G], t[DY], scaling});
+  return products;
 }
 
 }  // namespace torchops

@@ -29,33 +29,56 @@ void attach(strided::Axis<N>& axis, int operand, const at::Tensor& t, int64_t di
   axis.stride[operand] = t.stride(dim);
 }
 
+// Whether torch's own call would round to TF32 once that is allowed.
+bool stock_takes_tf32(const Matrices& a, const Matrices& b, const Matrices& c);
+
 struct Scaling {
   std::complex<double> alpha = 1;
   std::complex<double> beta = 0;
   at::Tensor addend;  // broadcastable to the result, or the result itself; not read if beta is 0
 };
 
-// One packed copy of an operand that two consecutive products read.
-struct SharedOperand {
-  strided::gemm::Sharing sharing;
-  at::Tensor packed;
+// c = alpha * a b + beta * addend, summed over the batch axes that c broadcasts along. If a and b are in a half type, c
+// may be in fp32.
+struct Multiplication {
+  Matrices a, b, c;
+  Scaling scaling{};
+  bool may_take_tf32 = stock_takes_tf32(a, b, c);
 };
 
-// c = alpha * a b + beta * addend, summed over the batch axes that c broadcasts along.
-void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling,
-              SharedOperand* shared = nullptr);
+// One product, or the two gradients of one: g y^H and then x^H g, which can share a packed copy of g.
+using Multiplications = c10::ArrayRef<Multiplication>;
+
+// Goes in chunks if the copies would otherwise take much memory.
+void contract(Multiplications products);
+inline void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling) {
+  contract(Multiplication{a, b, c, scaling});
+}
+
+// The microseconds that going in chunks adds to the estimates of `plan_of`.
+double price_chunks(Multiplications products, const strided::Target& target);
+
+// What `contract` does with each chunk, and what that takes. The tensors may be meta tensors.
+void contract_whole(Multiplications products);
+struct Expense {
+  double microseconds = 0;
+  int64_t scratch_bytes = 0;  // at the peak
+};
+Expense expense_of(Multiplications products, const strided::Target& target);
 
 // The incoming gradient of x y, the operands, and their gradients, in the order of strided::gemm::fused.
 using Backward = std::array<Matrices, 5>;
+
+// The products for whichever of dx and dy are defined.
+std::vector<Multiplication> separately(const Backward& matrices, std::complex<double> alpha = 1);
 
 // Writes both gradients times alpha in one launch, and with them g's sum over its rows if `dbias` is defined and the
 // kernel can. Does nothing where separate products are as fast.
 enum class Written : uint8_t { nothing, operands, operands_and_bias };
 Written contract_fused(const Backward& matrices, const at::Tensor& dbias, std::complex<double> alpha);
 
-// The plan that `contract` would run. The tensors may be meta tensors.
-strided::gemm::Route::Chosen plan_of(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling,
-                                     const strided::Target& target);
+// The plan for a product that is done whole and alone.
+strided::gemm::Route::Chosen plan_of(const Multiplication& product, const strided::Target& target);
 
 // The estimated microseconds of both gradients, in one launch or in two. Infinite if one has only the reference route.
 double price_gradients(const Backward& matrices, bool has_bias, const strided::Target& target);
@@ -64,14 +87,12 @@ double price_gradients(const Backward& matrices, bool has_bias, const strided::T
 struct ProductBackend {
   using Plan = strided::gemm::Plan;
   using Tensors = std::array<at::Tensor, 3>;
-  using Scalar = std::complex<double>;
 
   virtual ~ProductBackend() = default;
-  // `bias` is defined if the core's addend is a row, and beta is then 0.
-  virtual void multiply(const Plan& plan, const Tensors& tensors, Scalar alpha, Scalar beta,
-                        const at::Tensor& bias) const = 0;
-  virtual void add_partials(const Plan& plan, const at::Tensor& partials, const at::Tensor& result, Scalar alpha,
-                            Scalar beta) const = 0;
+  // The epilogue has an addend if the core's is dense or a row. With a row, beta is 0.
+  virtual void multiply(const Plan& plan, const Tensors& tensors, const Scaling& epilogue) const = 0;
+  virtual void add_partials(const Plan& plan, const at::Tensor& partials, const at::Tensor& result,
+                            const Scaling& epilogue) const = 0;
 };
 
 const ProductBackend& cpu_products();

@@ -92,10 +92,11 @@ void run_blas(const blas::Plan& plan, const ProductBackend::Tensors& tensors, co
 }
 
 struct Cpu final : ProductBackend {
-  void multiply(const Plan& plan, const Tensors& tensors, Scalar alpha, Scalar beta,
-                const at::Tensor& bias) const override {
+  void multiply(const Plan& plan, const Tensors& tensors, const Scaling& epilogue) const override {
+    const at::Scalar alpha = to_scalar(epilogue.alpha);
+    const at::Scalar beta = to_scalar(epilogue.beta);
     if (plan.route == &blas::kRoute)
-      return run_blas(static_cast<const blas::Plan&>(plan), tensors, to_scalar(alpha), to_scalar(beta), bias);
+      return run_blas(static_cast<const blas::Plan&>(plan), tensors, alpha, beta, epilogue.addend);
     AT_DISPATCH_FLOATING_AND_COMPLEX_TYPES_AND2(at::kHalf, at::kBFloat16, tensors[C].scalar_type(), "product", [&] {
       // The reference's sums may be long, so it takes fp32 in double.
       using Short = at::opmath_type<scalar_t>;
@@ -108,19 +109,19 @@ struct Cpu final : ProductBackend {
           if (terms == 3) loops = run_loops<scalar_t, 3, Short>;
           if (terms == 4) loops = run_loops<scalar_t, 4, Short>;
         }
-        loops(plan.core, tensors, to_scalar(alpha).to<Short>(), to_scalar(beta).to<Short>());
+        loops(plan.core, tensors, alpha.to<Short>(), beta.to<Short>());
       } else {
-        run_loops<scalar_t>(plan.core, tensors, to_scalar(alpha).to<Long>(), to_scalar(beta).to<Long>());
+        run_loops<scalar_t>(plan.core, tensors, alpha.to<Long>(), beta.to<Long>());
       }
     });
   }
 
-  void add_partials(const Plan& plan, const at::Tensor& partials, const at::Tensor& result, Scalar alpha,
-                    Scalar beta) const override {
+  void add_partials(const Plan& plan, const at::Tensor& partials, const at::Tensor& result,
+                    const Scaling& epilogue) const override {
     const Axes<2>& axes = plan.packed[C]->axes;
-    const at::Tensor sum = raw_view(partials.view({plan.partials, -1}).sum(0).mul_(to_scalar(alpha)), axes, 1);
+    const at::Tensor sum = raw_view(partials.view({plan.partials, -1}).sum(0).mul_(to_scalar(epilogue.alpha)), axes, 1);
     const at::Tensor out = raw_view(result, axes, 0);
-    out.copy_(beta == 0.0 ? sum : sum.add_(out, to_scalar(beta)));
+    out.copy_(epilogue.beta == 0.0 ? sum : sum.add_(out, to_scalar(epilogue.beta)));
   }
 };
 

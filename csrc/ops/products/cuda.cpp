@@ -20,8 +20,10 @@ namespace {
 using namespace strided;
 using namespace strided::gemm;
 
-Operands operands_of(const ProductBackend::Tensors& t, std::complex<double> alpha, std::complex<double> beta) {
-  return {t[A].const_data_ptr(), t[B].const_data_ptr(), t[C].data_ptr(), alpha, beta};
+Operands operands_of(const Plan& plan, const ProductBackend::Tensors& t, const Scaling& epilogue) {
+  Operands operands{t[A].const_data_ptr(), t[B].const_data_ptr(), t[C].data_ptr(), epilogue.alpha, epilogue.beta};
+  (plan.core.addend == Addend::row ? operands.bias : operands.addend) = address(epilogue.addend);
+  return operands;
 }
 
 // Torch's handle comes with the stream, the workspace and the TF32 setting.
@@ -38,18 +40,16 @@ void run_blas(const blas::Plan& plan, const Operands& operands, const at::Tensor
 }
 
 struct Cuda final : ProductBackend {
-  void multiply(const Plan& plan, const Tensors& tensors, Scalar alpha, Scalar beta,
-                const at::Tensor& bias) const override {
-    Operands operands = operands_of(tensors, alpha, beta);
-    operands.bias = address(bias);
+  void multiply(const Plan& plan, const Tensors& tensors, const Scaling& epilogue) const override {
+    const Operands operands = operands_of(plan, tensors, epilogue);
     if (plan.route == &blas::kRoute) return run_blas(static_cast<const blas::Plan&>(plan), operands, tensors[A]);
     plan.route->run(plan, operands, c10::cuda::getCurrentCUDAStream());
   }
 
-  void add_partials(const Plan& plan, const at::Tensor& partials, const at::Tensor& result, Scalar alpha,
-                    Scalar beta) const override {
-    gemm::add_partials(plan.packed[C]->axes, plan.partials, plan.core.dtype,
-                       operands_of({partials, partials, result}, alpha, beta), c10::cuda::getCurrentCUDAStream());
+  void add_partials(const Plan& plan, const at::Tensor& partials, const at::Tensor& result,
+                    const Scaling& epilogue) const override {
+    gemm::add_partials(plan.packed[C]->axes, plan.partials, *engine_type(result.scalar_type()),
+                       operands_of(plan, {partials, partials, result}, epilogue), c10::cuda::getCurrentCUDAStream());
   }
 };
 

@@ -51,13 +51,13 @@ struct Verdict {
 };
 
 Verdict weigh(const Backward& t, const Gradients& gradients, const Target& target) {
-  const Separate separate{plan_of(t[G], t[Y].adjoint(), t[DX], {}, target),
-                          plan_of(t[X].adjoint(), t[G], t[DY], {}, target)};
+  const std::vector<Multiplication> products = separately(t);
+  const Separate separate{plan_of(products[0], target), plan_of(products[1], target)};
   const at::Tensor& g = t[G].tensor;
   const double bias =
       gradients.has_bias ? gemm::stream_cost(static_cast<double>(g.numel() * g.element_size()), target) : 0;
   // A shared copy of g is counted twice here, but the products that need one are far slower than one pass.
-  const double apart = separate[0]->microseconds + separate[1]->microseconds + bias;
+  const double apart = separate[0]->microseconds + separate[1]->microseconds + price_chunks(products, target) + bias;
   if (separate[0]->route == &gemm::compact::kRoute && separate[1]->route == &gemm::compact::kRoute)
     return {separate, {}, apart};
   const auto one_pass = choose(gradients, target, apart);

@@ -171,7 +171,8 @@ double price_ours(const Job& job, const Form& form, const Target& target) {
   const Tensor dy = gradient_of(y);
   const Backward t = backward_of(out, x, y, dx, dy, form.transpose_x, form.transpose_y);
   const auto price = [&](const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling = {}) {
-    return plan_of(a, b, c, scaling, target)->microseconds;
+    const Multiplication product{a, b, c, scaling};
+    return plan_of(product, target)->microseconds + price_chunks(product, target);
   };
   const double forward = price(t[X], t[Y], t[G], {1, job.addend.defined() ? to_complex(form.beta) : 0, job.addend});
   const bool has_bias = job.wants_addend && y.dim() == 2 && is_row(job.addend, out.size(-1));

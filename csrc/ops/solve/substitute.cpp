@@ -7,7 +7,6 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "ops/products/contract.h"
-#include "ops/reductions/passes.h"
 #include "ops/support/copy.h"
 #include "ops/support/planning.h"
 #include "strided/linalg/trsm/gradient/routes/outer/plan.h"
@@ -16,6 +15,8 @@
 
 #ifdef TORCHOPS_CUDA
 #include <c10/cuda/CUDAStream.h>
+
+#include "strided/gemm/split_k.h"
 #endif
 
 namespace torchops {
@@ -108,15 +109,15 @@ void run_steps(const std::vector<Step>& steps, const Systems& t, const std::stri
   }
 }
 
-// Has `run` write this many partial gradients, and adds them.
+// Has `run` write this many partial gradients, which only a GPU's routes ask for, and adds them.
 void in_parts(int64_t parts, Systems t, c10::function_ref<void(const Systems&)> run) {
   if (parts <= 1) return run(t);
-  const at::Tensor whole = raw_view(t.dm, {t.dm.numel()}, {1});
-  t.dm = at::empty({parts, whole.numel()}, whole.options());
+#ifdef TORCHOPS_CUDA
+  const at::Tensor whole = std::exchange(t.dm, at::empty({parts, t.dm.numel()}, t.dm.options()));
   run(t);
-  run_sum(
-      {Dims("triangular_solve", {0}, t.dm.sym_sizes(), /*keepdim=*/false), t.dm.sym_strides(), t.dm, whole, {}, {}, {}},
-      SumKind::sum);
+  gemm::add_partials({{whole.numel(), {1, 1}}}, parts, *engine_type(whole.scalar_type()),
+                     {address(t.dm), nullptr, address(whole)}, c10::cuda::getCurrentCUDAStream());
+#endif
 }
 
 // The triangle of dm' = -x y^H as matrix products, leaving out the large blocks that lie outside it.

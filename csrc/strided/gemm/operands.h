@@ -10,8 +10,9 @@ struct Operands {
   const void* b = nullptr;
   void* c = nullptr;
   std::complex<double> alpha = 1;
-  std::complex<double> beta = 0;  // C is not read if this is 0
-  const void* bias = nullptr;     // added to every row, by the routes that take Addend::row
+  std::complex<double> beta = 0;  // no addend is read if this is 0
+  const void* bias = nullptr;     // for Addend::row
+  const void* addend = nullptr;   // for Addend::dense; otherwise the addend is C
 };
 
 }  // namespace strided::gemm

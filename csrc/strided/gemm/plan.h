@@ -56,6 +56,9 @@ struct Plan : Choice<Route> {
   Product core;
   bool transposed = false;  // the core's A is the caller's B
 
+  // Of what the core writes.
+  Dtype result_type() const { return partials != 0 || core.wide_result ? accumulator(core.dtype) : core.dtype; }
+
   // Adds what the route has to say of its own configuration.
   virtual void remark(Summary& /*summary*/, const Names& /*names*/) const {}
 };

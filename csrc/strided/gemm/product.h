@@ -33,6 +33,7 @@ std::string describe_extents(const Axes<N>& batch, const Axes<N>& m, const Axes<
 enum class Addend : uint8_t {
   none,
   result,  // C holds it already
+  dense,   // it has C's offsets and alignment, so our epilogues read it where it lies
   row      // one dense, aligned value per N, which some epilogues can add
 };
 
@@ -44,6 +45,7 @@ struct Product {
   std::array<int, 3> alignment{kVectorBytes, kVectorBytes, kVectorBytes};  // of each first element, in bytes
   std::array<bool, 2> conj{};
   Addend addend = Addend::none;
+  bool wide_result = false;  // C is in the accumulator type of a half type, which only BLAS writes
 
   // Files an axis outside the matrices by which operands move along it. This is the fold: a broadcast axis is
   // more rows, more columns or, where the result is what is shared, more terms of the sum.
@@ -69,6 +71,8 @@ struct Product {
   }
 
   int64_t outputs() const { return count(batch) * count(m) * count(n); }
+
+  bool adds_a_matrix() const { return addend == Addend::result || addend == Addend::dense; }
 
   // For an epilogue that takes no bias, which then has to be copied into the result first.
   void demote_bias() {

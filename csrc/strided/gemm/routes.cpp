@@ -23,6 +23,7 @@ const std::vector<const Route*>& routes() {
 }
 
 Route::Chosen choose(const Problem& problem, const Target& target) {
+  if (problem.wide_result) return blas::kRoute.plan(blas::kRoute, {problem, target, true});
   Route::Chosen plan = target.routes == Routes::kernels ? force_a_kernel(problem, target) : nullptr;
   if (!plan) plan = select(routes(), problem, target);
   return plan->partials > 1 && !target.split_k ? select(routes(), problem, target.forcing(&blas::kRoute)) : plan;

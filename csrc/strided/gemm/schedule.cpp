@@ -6,6 +6,7 @@ namespace strided::gemm {
 
 Schedule make_schedule(Product product, const Target& target, const Sharing& sharing, bool in_place) {
   product.collapse_axes();
+  if (!target.cuda && product.addend == Addend::dense) product.addend = Addend::result;
   Schedule schedule{choose({std::move(product), sharing}, target), {}};
   const Plan& plan = *schedule.plan;
   std::vector<Step>& steps = schedule.steps;
@@ -22,6 +23,12 @@ Schedule make_schedule(Product product, const Target& target, const Sharing& sha
   return schedule;
 }
 
+int64_t scratch_bytes(const Plan& plan, int operand) {
+  if (!plan.packed[operand]) return 0;
+  if (operand != C) return plan.packed[operand]->elements * size_of(plan.core.dtype);
+  return std::max<int64_t>(plan.partials, 1) * plan.packed[C]->elements * size_of(plan.result_type());
+}
+
 Summary summarize(const Schedule& schedule, const Names& names) {
   const Plan& plan = *schedule.plan;
   Product core = plan.core;
@@ -29,7 +36,9 @@ Summary summarize(const Schedule& schedule, const Names& names) {
   Summary summary{plan.route->name, core.describe(), 0, 0, plan.shared_bytes};
   plan.remark(summary, names);
   std::string& text = summary.detail;
+  if (core.wide_result) text += ", into a sum in fp32";
   if (core.addend == Addend::row) text += ", bias in the epilogue";
+  if (core.addend == Addend::dense) text += ", addend in the epilogue";
   const int64_t width = size_of(core.dtype);
   for (const auto& [action, operand] : schedule.steps) {
     const std::optional<Packing>& packing = plan.packed[operand];
@@ -41,11 +50,11 @@ Summary summarize(const Schedule& schedule, const Names& names) {
     if (action == Action::pack || action == Action::unpack) summary.copied_bytes += count(packing->axes) * width;
     if (action == Action::unpack || (action == Action::pack && operand != C)) {
       text += std::string(", packs ") + names[operand];
-      summary.scratch_bytes += packing->elements * width;
+      summary.scratch_bytes += scratch_bytes(plan, operand);
     }
     if (action == Action::finish) {
       text += ", " + std::to_string(plan.partials) + " partial sums";
-      summary.scratch_bytes += plan.partials * packing->elements * size_of(accumulator(core.dtype));
+      summary.scratch_bytes += scratch_bytes(plan, C);
     }
   }
   return summary;

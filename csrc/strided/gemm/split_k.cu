@@ -1,5 +1,5 @@
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/split_k.h"
-#include "strided/gemm/typed.cuh"
 
 namespace strided::gemm {
 namespace {

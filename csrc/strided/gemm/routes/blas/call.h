@@ -37,7 +37,7 @@ struct Call {
         type(data_type(plan.core.dtype)),
         compute(is_double(plan.core.dtype) ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F) {
     const Product& p = plan.core;
-    const Dtype result = plan.partials != 0 ? accumulator(p.dtype) : p.dtype;
+    const Dtype result = plan.result_type();
     result_type = data_type(result);
     width = {size_of(p.dtype), size_of(p.dtype), size_of(result)};
     const Matrix matrices[] = {as_matrix(first(p.m), first(p.k), A), as_matrix(first(p.k), first(p.n), B),

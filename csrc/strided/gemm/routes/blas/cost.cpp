@@ -129,7 +129,7 @@ double call_cost(const Plan& plan, const std::array<Matrix, 3>& matrices, const 
   double bytes = 0;
   for (int operand : {A, B, C}) {
     alignment = std::min(alignment, line_alignment(core, operand, matrices[operand]));
-    const int64_t width = size_of(operand == C && plan.partials != 0 ? accumulator(core.dtype) : core.dtype);
+    const int64_t width = size_of(operand == C ? plan.result_type() : core.dtype);
     const int passes = target.cuda && operand == C && !plan.steps.empty() ? 2 : 1;
     // A shared matrix saves cuBLAS next to nothing.
     bytes += (target.cuda ? batch : matrices_read(core.batch, operand)) *

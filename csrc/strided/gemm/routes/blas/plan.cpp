@@ -247,7 +247,9 @@ class Search {
 };
 
 std::optional<Plan> make_plan(const Request& request) {
-  return Search(request.problem, request.target, request.problem.sharing).run();
+  Product product = request.problem;
+  if (product.addend == Addend::dense) product.addend = Addend::result;
+  return Search(product, request.target, request.problem.sharing).run();
 }
 
 }  // namespace

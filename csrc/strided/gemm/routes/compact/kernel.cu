@@ -1,8 +1,8 @@
 // The compact route, for products so small that they cost only a kernel's start. Its code is short, because that is
 // fetched cold; it stages nothing and takes any strides; and one launch can run two products.
 #include "strided/device/thread_map.cuh"
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/routes/compact/plan.h"
-#include "strided/gemm/typed.cuh"
 
 namespace strided::gemm::compact {
 namespace {
@@ -10,7 +10,6 @@ namespace {
 template <class T>
 struct Part {
   Typed<T> io;
-  const T* bias;
   ShortNest<kResultRank> result;
   ShortNest<kSumRank> sum;
   Divisor32 bias_size;
@@ -20,7 +19,6 @@ struct Part {
 
   Part(const Plan& plan, const Operands& operands)
       : io(operands),
-        bias(static_cast<const T*>(operands.bias)),
         result(plan.order),
         sum(plan.core.k),
         bias_size(count(plan.core.n)),
@@ -73,9 +71,8 @@ __global__ void __launch_bounds__(kThreads, 2) compact_kernel(const __grid_const
     if (lane < half) sum += sums[threadIdx.x + (half << p.thread_map.adjacent_bits)];
   }
   if (lane != 0 || terms == 0) return;
-  if (p.bias == nullptr) return p.io.store(base.z, sum);
   unsigned row = base.z;
-  p.io.c[base.z] = narrow<T>(p.io.scaled(sum) + widen(p.bias[p.bias_size.divmod(row)]));
+  p.io.store(base.z, sum, p.io.is_bias ? p.bias_size.divmod(row) : base.z);
 }
 
 void run_parts(const Plan& first, const Operands& first_operands, const Plan& last, const Operands& last_operands,

@@ -10,7 +10,6 @@ namespace {
 template <class T>
 struct Params {
   Typed<T> io;
-  const T* bias;
   Indexer<3> batch;
   ShortNest<kRank, 2> rows, columns, terms;  // with the offsets in A and C, in B and C, and in A and B
   Divisor32 inner_tiles, outer_tiles, splits;
@@ -94,8 +93,8 @@ STRIDED_INLINE void write_tile(const Params<T>& p, int64_t origin, const Line* l
     return;
   }
   // A bias is found by its column's offset in the result, and a thread may keep to one column.
-  const bool fixed = p.bias != nullptr && p.bias_along_n == along_n;
-  const T* addend = p.bias == nullptr ? c : p.bias + (fixed ? own_offset : 0);
+  const bool fixed = p.io.is_bias && p.bias_along_n == along_n;
+  const T* addend = p.io.addends() + (!p.io.is_bias ? origin + own_offset : fixed ? own_offset : 0);
 #pragma unroll 1
   for (int first = begin; first < end; first += kAddendsInFlight * step) {
     T addends[kAddendsInFlight] = {};
@@ -105,7 +104,7 @@ STRIDED_INLINE void write_tile(const Params<T>& p, int64_t origin, const Line* l
     }
 #pragma unroll
     for (int u = 0, i = first; u < kAddendsInFlight; ++u, i += step) {
-      if (i < end) c[others[i].out] = p.io.scaled(staged[i * pitch]) + p.io.beta * addends[u];
+      if (i < end) c[others[i].out] = p.io.added(staged[i * pitch], addends[u]);
     }
   }
 }
@@ -201,14 +200,11 @@ void run(const Plan& plan, const Operands& operands, cudaStream_t stream) {
   const Layout layout(plan);
   const int64_t splits = std::max<int64_t>(plan.partials, 1);
   const auto small = [](int64_t value) { return static_cast<int>(value); };
-  Operands adding = operands;
-  if (operands.bias != nullptr) adding.beta = 1;
   dispatch_wide(core.dtype, [&](auto zero) {
     using T = decltype(zero);
     // Blocks that run together then share the most of their operands.
     const auto [inner, outer] = std::minmax(layout.down, layout.across);
-    const Params<T> p{Typed<T>(adding),
-                      static_cast<const T*>(operands.bias),
+    const Params<T> p{Typed<T>(operands),
                       Indexer<3>(core.batch),
                       ShortNest<kRank, 2>(project(core.m, A, C)),
                       ShortNest<kRank, 2>(project(core.n, B, C)),

@@ -4,8 +4,8 @@
 #include "strided/arch/mma.cuh"
 #include "strided/arch/numeric.cuh"
 #include "strided/device/span.cuh"
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/routes/dmma/plan.h"
-#include "strided/gemm/typed.cuh"
 
 namespace strided::gemm::dmma {
 

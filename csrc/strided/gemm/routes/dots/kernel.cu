@@ -1,7 +1,7 @@
 // The dots route. A few lanes share one split of the sum for one small thread tile of the result, reading straight
 // from global memory. If the sum has several splits, each leaves a partial sum.
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/routes/dots/plan.h"
-#include "strided/gemm/typed.cuh"
 
 namespace strided::gemm::dots {
 namespace {

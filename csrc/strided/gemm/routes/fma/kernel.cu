@@ -1,8 +1,8 @@
 // The fma route. A block gathers boxes of A and B into shared memory an element at a time, so that any strides will
 // do, and each thread keeps 4x4 results. Blocks stay, and take tiles in turn.
 #include "strided/device/span.cuh"
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/routes/fma/plan.h"
-#include "strided/gemm/typed.cuh"
 
 namespace strided::gemm::fma {
 namespace {

@@ -1,8 +1,8 @@
 // The mma route: half types on the tensor cores, for layouts that BLAS could take only after a copy. A block
 // computes one square tile of the result over one split of the sum, which may run over several axes.
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/routes/mma/plan.h"
 #include "strided/gemm/routes/mma/tile.cuh"
-#include "strided/gemm/typed.cuh"
 
 namespace strided::gemm::mma {
 namespace {
@@ -10,7 +10,6 @@ namespace {
 template <class T>
 struct Params {
   Typed<T> io;
-  const T* bias;
   Indexer<3> batch;
   Indexer<2> runs;  // the sum's outer axes
   Lines lines[3];
@@ -119,25 +118,24 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(con
   }
   __syncthreads();
   T* tile = shared_memory<T>();
-  float alpha = p.io.alpha;
-  if (p.io.adds) {
-    load_tile<kSide, kSide, S::kThreads>(shared_memory<Bits>(), reinterpret_cast<const Bits*>(p.io.c + corner), c, rows,
-                                         columns);
+  const float alpha = p.io.adds ? 1 : p.io.alpha;
+  if (p.io.is_bias) {
+    const T* bias = p.io.addends() + first_column;
+    for_each_pair([&](int, int column, float& first, float& second) {
+      first = p.io.added(first, column < columns ? bias[column] : T{});
+      second = p.io.added(second, column + 1 < columns ? bias[column + 1] : T{});
+    });
+  } else if (p.io.adds) {
+    load_tile<kSide, kSide, S::kThreads>(shared_memory<Bits>(), reinterpret_cast<const Bits*>(p.io.addends() + corner),
+                                         c, rows, columns);
     wait_for_copies();
     __syncthreads();
     for_each_pair([&](int row, int column, float& first, float& second) {
       T addends[2];
       load_vectors(addends, tile + row * pitch_of(kSide) + column);
-      first = alpha * first + p.io.beta * widen(addends[0]);
-      second = alpha * second + p.io.beta * widen(addends[1]);
+      first = p.io.added(first, addends[0]);
+      second = p.io.added(second, addends[1]);
     });
-    alpha = 1;
-  } else if (p.bias != nullptr) {
-    for_each_pair([&](int, int column, float& first, float& second) {
-      first = alpha * first + widen(column < columns ? p.bias[first_column + column] : T{});
-      second = alpha * second + widen(column + 1 < columns ? p.bias[first_column + column + 1] : T{});
-    });
-    alpha = 1;
   }
   if (has_work) {
     for_each_pair([&](int row, int column, float first, float second) {
@@ -173,7 +171,6 @@ void run_as(const Plan& plan, const Operands& operands, cudaStream_t stream) {
   const int64_t down = ceil_div(m.size, plan.tile), across = ceil_div(n.size, plan.tile);
   const int64_t splits = std::max<int64_t>(plan.partials, 1), per_run = ceil_div(k.size, kDepth);
   const Params<T> p{Typed<T>(operands),
-                    static_cast<const T*>(operands.bias),
                     Indexer<3>(core.batch),
                     Indexer<2>(project(rest(core.k), A, B)),
                     {layout.along_k[A] ? lines(A, m, k) : lines(A, k, m),

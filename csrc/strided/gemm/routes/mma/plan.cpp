@@ -36,7 +36,7 @@ double estimate(const Plan& plan, const Target& target) {
   };
   const double fetched = 2 * (lines(A, p.m) + lines(B, p.n)) * mean(first(p.k).size, kDepth);
   const double k_tile = std::max(large ? 1340.0 : 325.0, fetched / 26) + moving(A) + moving(B);
-  const double ending = plan.partials != 0 ? 2150 : 60 + (p.addend == Addend::result ? 4 : 1) * moving(C);
+  const double ending = plan.partials != 0 ? 2150 : 60 + (p.adds_a_matrix() ? 4 : 1) * moving(C);
   const double block = (large ? 4 : 1) * ending + k_tile * static_cast<double>(plan.k_tiles_per_split);
   const auto blocks = static_cast<double>(count(p.batch) * ceil_div(m, plan.tile) * ceil_div(n, plan.tile) *
                                           std::max<int64_t>(plan.partials, 1));

@@ -1,6 +1,6 @@
 // The reference route: the definition, one thread per element of the result.
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/routes/reference/plan.h"
-#include "strided/gemm/typed.cuh"
 
 namespace strided::gemm::reference {
 namespace {

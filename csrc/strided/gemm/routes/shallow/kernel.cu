@@ -1,7 +1,7 @@
 // The shallow route, for many results of a few terms each. Such a product is a copy with some arithmetic on the way, so
 // nothing is staged: a thread takes a run of results, and the L1 cache serves what neighbours read in common.
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/routes/shallow/plan.h"
-#include "strided/gemm/typed.cuh"
 
 namespace strided::gemm::shallow {
 namespace {

@@ -1,8 +1,8 @@
 // The tiny route. A block stages several small matrices, or some rows of a tall one, and each thread computes a
 // thread tile of one result from shared memory.
 #include "strided/device/thread_tiles.cuh"
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/routes/tiny/plan.h"
-#include "strided/gemm/typed.cuh"
 
 namespace strided::gemm::tiny {
 namespace {
@@ -33,13 +33,13 @@ __global__ void __launch_bounds__(kThreads) tiny_kernel(const __grid_constant__ 
   T* result = p.io.c + first_row * p.c_row_stride;
   stage_in(a, p.io.a + first_row * p.a_row_stride, p.a, {first_item, items, rows, p.k});
   stage_in(b, p.io.b, p.b, {first_item, items, p.k, p.n});
-  if (p.io.adds) stage_in(c, result, p.c, {first_item, items, rows, p.n});
+  if (p.io.adds) stage_in(c, p.io.addends() + first_row * p.c_row_stride, p.c, {first_item, items, rows, p.n});
   wait_for_copies();
   __syncthreads();
   multiply_thread_tiles<kTile>(a, p.a, b, p.b, {first_item, items, rows, p.n}, p.k, p.tiles_down, p.tiles_across,
                                [&](int item, int row, int column, W sum) {
                                  W& slot = c[p.c.at(item, row, column)];
-                                 slot = p.io.adds ? p.io.scaled(sum) + p.io.beta * slot : p.io.scaled(sum);
+                                 slot = p.io.adds ? p.io.added(sum, slot) : p.io.scaled(sum);
                                });
   __syncthreads();
   stage_out(result, c, p.c, {first_item, items, rows, p.n});

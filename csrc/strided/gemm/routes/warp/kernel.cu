@@ -1,8 +1,8 @@
 // The warp route. Each warp reads its operands from global memory straight into the tensor cores' registers, and
 // waits for no other warp, so a small matrix costs little more than its bytes.
 #include "strided/arch/mma.cuh"
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/routes/warp/plan.h"
-#include "strided/gemm/typed.cuh"
 
 namespace strided::gemm::warp {
 namespace {

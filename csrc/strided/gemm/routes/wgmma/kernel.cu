@@ -1,5 +1,6 @@
 // The wgmma route. A block stays on its multiprocessor and takes one tile of the result after another, each over one
 // split of the sum. One warpgroup loads A and one B, running ahead into the next tile, and two multiply.
+#include "strided/gemm/epilogue.cuh"
 #include "strided/gemm/hopper/load.cuh"
 #include "strided/gemm/hopper/multiply.cuh"
 #include "strided/gemm/hopper/pipeline.cuh"
@@ -16,9 +17,8 @@ struct Params {
   CUtensorMap maps[2];
   View views[3];  // A and B have their own group first and K second
   Memory memory;
-  const void* addend;  // the result itself, or a bias
-  float alpha, beta;
-  bool has_bias, rows_first;
+  Epilogue<float> epilogue;
+  bool rows_first;
   Divisor32 inner_tiles, outer_tiles, splits;
   int tiles, k_tiles, k_tiles_per_split;
   bool kept[2];
@@ -164,15 +164,16 @@ STRIDED_INLINE void multiply(const Params& p, Pipeline pipeline, int warp) {
       patch.store_wide(sums, column);
       continue;
     }
-    if (p.addend != nullptr) {
+    const Epilogue<float>& epilogue = p.epilogue;
+    if (epilogue.adds) {
       patch.for_each_pair(sums, column, [&](float* pair, int valid, int64_t line, int64_t offset) {
-        const T* from = static_cast<const T*>(p.addend) + (p.has_bias ? 0 : line) + offset;
+        const T* from = static_cast<const T*>(epilogue.addend) + (epilogue.is_bias ? 0 : line) + offset;
 #pragma unroll
         for (int i = 0; i < 2; ++i)
-          pair[i] = p.alpha * pair[i] + p.beta * widen(i < valid ? from[i * c.groups[1].strides[0]] : T{});
+          pair[i] = epilogue.added(pair[i], i < valid ? from[i * c.groups[1].strides[0]] : T{});
       });
     }
-    patch.store<T>(sums, column, p.addend != nullptr ? 1 : p.alpha,
+    patch.store<T>(sums, column, epilogue.adds ? 1 : epilogue.alpha,
                    block_memory(p.memory.staging + warp * staging_bytes(kBlocks)));
   }
   wait_for_spans();
@@ -218,18 +219,12 @@ void run(const Plan& plan, const Operands& operands, cudaStream_t stream) {
   const View c(operands.c, core.batch, {core.m, layout.m_run, C}, {core.n, layout.n_run, C}, C, layout.sides[C]);
   const int64_t splits = std::max<int64_t>(plan.partials, 1);
   const int64_t tiles = count(core.batch) * splits * layout.down * layout.across;
-  const bool has_bias = operands.bias != nullptr;
   // Tiles that run together share the larger operand's lines, so that it is read from memory once.
   const bool rows_first = count(core.m) < count(core.n);
   const Params p{{map_of(a), map_of(b)},
                  {a, b, c},
                  layout.memory,
-                 has_bias               ? operands.bias
-                 : operands.beta != 0.0 ? operands.c
-                                        : nullptr,
-                 from_host<float>(operands.alpha),
-                 has_bias ? 1 : from_host<float>(operands.beta),
-                 has_bias,
+                 Epilogue<float>(operands),
                  rows_first,
                  Divisor32(rows_first ? layout.down : layout.across),
                  Divisor32(rows_first ? layout.across : layout.down),
