@@ -37,6 +37,8 @@ def good_calls(device):
             [t(2, 3, 3), t(2, 3, 4), t(2, 3, 4), [3, 4], [4, 1], True, True, False, False, True],
         ),
         ("_decide_compiled", [t(2, 3, 4).to("meta"), t(4, 5).to("meta"), False, torch.device(device)]),
+        ("_decide_compiled_sum", [t(2, 1, 4).to("meta"), t(1, 5, 4).to("meta"), [2], torch.device(device)]),
+        ("max_with_indices_grad", [t(2), torch.tensor([69, 3], device=device), [2, 70], 1, False]),
     ]
 
 
@@ -80,6 +82,8 @@ def test_every_operator_that_takes_tensors_is_listed():
         "einsum",
         "einsum_grad",
         "_einsum_path",
+        "_decide_compiled_einsum",
+        "min_with_indices_grad",
     }
     assert {name for name in names - elsewhere if "Tensor" in str(getattr(ops, name).default._schema)} == listed
 

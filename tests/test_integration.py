@@ -63,6 +63,8 @@ CASES = {
     "amax": Case(lambda x: torchops.amax(x, 1), lambda x: x.amax(1), [(2, 3, 4)], complex=False),
     "amin_long": Case(lambda x: torchops.amin(x, 1), lambda x: x.amin(1), [(2, 67)], complex=False),
     "max": Case(torchops.max, torch.max, [(3, 4)], complex=False),
+    "min_indexed": Case(lambda x: torchops.min(x, 1).values, lambda x: x.min(1).values, [(2, 3, 4)], complex=False),
+    "logsumexp": Case(lambda x: torchops.logsumexp(x, (0, 2)), lambda x: x.logsumexp((0, 2)), [(2, 3, 4)]),
     "solve": Case(
         solving(torchops.solve_triangular, upper=True),
         solving(torch.linalg.solve_triangular, upper=True),
@@ -93,6 +95,10 @@ REGISTERED = {
     **dict.fromkeys(["sum_grad", "mean_grad"], ([(2, 4)], ([2, 3, 4], [1]))),
     "triangular_solve": ([(2, 1, 3, 3), (2, 3, 2)], (False, True)),
     "triangular_solve_grad": ([(2, 1, 3, 3), (2, 3, 2), (2, 2, 3, 2), (2, 2, 3, 2)], (False, True, True)),
+    **dict.fromkeys(["max_with_indices", "min_with_indices"], ([(2, 70, 4)], (1,))),
+    **dict.fromkeys(["logsumexp", "_logsumexp"], ([(2, 70, 4)], ([1],))),
+    "logsumexp_grad": ([(2, 3, 4), (2, 4), (2, 4)], ([1],)),
+    "_multiply_sum": ([(2, 3, 1, 4), (5, 4)], ([3], False, torch.float32)),
     "nansum_grad": ([(2, 3, 4), (2, 4)], ([1],)),
     **dict.fromkeys(["max_grad", "min_grad"], ([(2, 3, 4), (2, 4), (2, 4)], ([1],))),
 }

@@ -25,6 +25,7 @@ DIRECT = {
         name: getattr(torchops, name)
         for name in ("matmul", "mm", "bmm", "addmm", "baddbmm", "sum", "mean", "nansum", "amax", "amin", "max", "min")
     },
+    "logsumexp": torchops.logsumexp,
     "einsum": lambda operands, equation: torchops.einsum(equation, operands),
     "nn.functional.linear": torchops.linear,
     "linalg.solve_triangular": torchops.solve_triangular,

@@ -33,6 +33,7 @@ LAYERS = {
     "addmm": lambda h, w: h + torch.addmm(w, h[0], w.T),
     "amax": lambda h, w: h * (h + w).amax(-1),
     "min": lambda h, w: h + (h * w).min(),
+    "einsum": lambda h, w: torch.einsum("jbi,kj->bki", h, w),
     "nansum": lambda h, w: h + (h * w).nansum(1),
     "mean": lambda h, w: h + (h * w).mean(0) * N,
     "solve": lambda h, w: torch.linalg.solve_triangular(w, h.to(w.dtype), upper=False, unitriangular=True),

@@ -6,7 +6,7 @@ from torchops._einsum import einsum
 from torchops._explain import Explanation, Step, explain
 from torchops._override import disable, enable, override
 from torchops._products import addmm, baddbmm, bmm, linear, matmul, mm
-from torchops._reductions import amax, amin, max, mean, min, nansum, sum
+from torchops._reductions import amax, amin, logsumexp, max, mean, min, nansum, sum
 from torchops._report import Report
 from torchops._routes import routes
 from torchops._solve import solve_triangular
@@ -28,6 +28,7 @@ __all__ = [
     "enable",
     "explain",
     "linear",
+    "logsumexp",
     "matmul",
     "max",
     "mean",

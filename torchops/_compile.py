@@ -51,6 +51,8 @@ def rewrite_graph(module: GraphModule, operators: Collection[str]) -> None:
             except TypeError:
                 continue  # it has `out=` or another option that our operator lacks
             proposal = rewrite.propose(node, *node.args, **node.kwargs)
+            if proposal is None:
+                continue
             log_compiled(rewrite.name, _describe(node), proposal.taken, proposal.reason)
             if proposal.taken:
                 swaps.append((node, proposal))

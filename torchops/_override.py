@@ -9,8 +9,8 @@ from contextlib import ContextDecorator
 
 from torchops._library import ops
 
-_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "linear")
-_REDUCTIONS = ("sum", "mean", "nansum", "amax", "amin", "max", "min")
+_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum")
+_REDUCTIONS = ("sum", "mean", "nansum", "amax", "amin", "max", "min", "logsumexp")
 _SOLVES = ("solve_triangular", "triangular_solve")
 _NAMES: dict[str, tuple[str, ...]] = {
     "products": _PRODUCTS,

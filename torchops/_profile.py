@@ -12,10 +12,12 @@ from torchops._measure import Step, profiled
 
 # Torch's operators that the switch can take, and the autograd nodes of those whose backward is made of other ones.
 _COVERED = {
-    *(f"aten::{name}" for name in ("matmul", "linear", "mm", "bmm", "addmm", "linalg_solve_triangular")),
-    *(f"aten::{name}" for name in ("triangular_solve", "sum", "mean", "nansum", "amax", "amin")),
-    *("AmaxBackward0", "AminBackward0", "MaxBackward1", "MinBackward1", "NansumBackward0"),
-    *("MeanBackward0", "MeanBackward1", "LinalgSolveTriangularBackward0", "TriangularSolveBackward0"),
+    *(f"aten::{name}" for name in ("matmul", "linear", "mm", "bmm", "addmm", "baddbmm", "einsum")),
+    *(f"aten::{name}" for name in ("sum", "mean", "nansum", "amax", "amin", "logsumexp")),
+    *(f"aten::{name}" for name in ("linalg_solve_triangular", "triangular_solve")),
+    *(f"{name}Backward0" for name in ("Amax", "Amin", "Max", "Min", "Nansum", "Mean", "Logsumexp")),
+    *(f"{name}Backward0" for name in ("LinalgSolveTriangular", "TriangularSolve")),
+    *("MaxBackward1", "MinBackward1", "MeanBackward1"),
 }
 
 
@@ -34,9 +36,9 @@ class Breakdown:
 
 
 def _is_covered(event: Any) -> bool:
-    # With an axis or a second tensor, max and min are other operators.
-    whole = event.name in ("aten::max", "aten::min") and len(event.input_shapes) == 1
-    return whole or event.name in _COVERED or event.name.startswith("torchops::")
+    # With a second tensor, max and min are other operators.
+    reduces = event.name in ("aten::max", "aten::min") and len(event.input_shapes) != 2
+    return reduces or event.name in _COVERED or event.name.startswith("torchops::")
 
 
 def break_down(step: Step) -> Breakdown:

@@ -16,6 +16,8 @@ Dim = int | Sequence[int] | None
 
 _sum, _mean, _nansum = ops.sum.default, ops.mean.default, ops.nansum.default
 _amax, _amin, _max, _min = ops.amax.default, ops.amin.default, ops.max.default, ops.min.default
+_indexed_max, _indexed_min = ops.max_with_indices.default, ops.min_with_indices.default
+_logsumexp = ops.logsumexp.default
 
 ops._mean_gradient_is_dense()  # asks torch now, where it cannot be mistaken for a call of the program's
 
@@ -108,13 +110,39 @@ def amin(input: Tensor, dim: Dim = (), keepdim: bool = False, *, out: Tensor | N
     return deliver(_reduce(_amin, input, dim, keepdim, names), out)
 
 
+@or_torch(torch.logsumexp)
+def logsumexp(
+    input: Tensor, dim: Dim = None, keepdim: bool = False, *, out: Tensor | None = None, **names: Any
+) -> Tensor:
+    """`torch.logsumexp`, in one pass each way."""
+    if dim is None and "axis" not in names:
+        raise TypeError("torchops.logsumexp: dim is required")
+    return deliver(_reduce(_logsumexp, input, dim, keepdim, names), out)
+
+
+def _axis(
+    dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False, **other: Any
+) -> tuple[Any, bool] | None:
+    """The axis and `keepdim` of max or min, unless the call compares two tensors or names an axis."""
+    dim = axis if dim is None else dim
+    return (dim, keepdim or keepdims) if isinstance(dim, int | torch.SymInt) and not other else None
+
+
 @or_torch(torch.max)
 def max(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-    """`torch.max`. With a `dim` or a second tensor it is torch's own, whose gradient already wastes nothing."""
-    return torch.max(input, *args, out=out, **kwargs) if args or kwargs else deliver(_max(input), out)
+    """`torch.max`. With a `dim`, the index is that of the first of the largest elements."""
+    if not args and not kwargs:
+        return deliver(_max(input), out)
+    if out is None and (axis := _axis(*args, **kwargs)) is not None:
+        return torch.return_types.max(_indexed_max(input, *axis))
+    return torch.max(input, *args, out=out, **kwargs)
 
 
 @or_torch(torch.min)
 def min(input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-    """`torch.min`. With a `dim` or a second tensor it is torch's own, whose gradient already wastes nothing."""
-    return torch.min(input, *args, out=out, **kwargs) if args or kwargs else deliver(_min(input), out)
+    """`torch.min`. With a `dim`, the index is that of the first of the least elements."""
+    if not args and not kwargs:
+        return deliver(_min(input), out)
+    if out is None and (axis := _axis(*args, **kwargs)) is not None:
+        return torch.return_types.min(_indexed_min(input, *axis))
+    return torch.min(input, *args, out=out, **kwargs)

@@ -1,14 +1,14 @@
 """The calls in Dynamo's graph that the compiled switch swaps, and when.
 
-Our operators are opaque to Inductor, so a swap must beat the library call that Inductor would be left with. Reductions
-are not here: it fuses them with their neighbours.
+Our operators are opaque to Inductor, so a swap must beat the library call that Inductor would be left with. Plain
+reductions are not here: it fuses them with their neighbours.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class Proposal:
 class Rewrite:
     name: str  # which `only=` takes
     spellings: tuple[Any, ...]  # functions, and the names of Tensor's methods
-    propose: Callable[..., Proposal]  # takes the node, then its arguments as torch's function does
+    propose: Callable[..., Proposal | None]  # takes the node, then torch's arguments; None if a pattern does not match
 
 
 def value_of(node: Node) -> Any:
@@ -49,14 +49,15 @@ def is_plain(node: object) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
 
 
-def _stand_in(operand: Node, result: Tensor) -> Tensor | None:
-    """A meta tensor of the sizes that are expected, as autocast leaves it. Reading a hint adds no guard."""
+def _hints(value: Tensor) -> list[Any]:
+    """The sizes, strides and offset that are expected. Reading a hint adds no guard."""
+    return [n if isinstance(n, int) else n.node.hint for n in (*value.shape, *value.stride(), value.storage_offset())]
+
+
+def _stand_in(operand: Node, result: Tensor) -> Tensor:
+    """A meta tensor of the expected layout, as autocast leaves it."""
     value = value_of(operand)
-    numbers = [
-        n if isinstance(n, int) else n.node.hint for n in (*value.shape, *value.stride(), value.storage_offset())
-    ]
-    if None in numbers:
-        return None
+    numbers = _hints(value)
     sizes, strides = numbers[: value.dim()], numbers[value.dim() : -1]
     stand_in = meta_tensor(sizes, strides, numbers[-1], value.dtype).to(result.dtype)
     return stand_in.requires_grad_(value.requires_grad and result.requires_grad)
@@ -68,6 +69,7 @@ def _spelled(function: Any, *others: Any) -> tuple[Any, ...]:
 
 _MATMUL = _spelled(torch.matmul, torch.linalg.matmul, operator.matmul, operator.imatmul, "__matmul__")
 _BMM = _spelled(torch.bmm)
+_MULTIPLY = _spelled(torch.mul, operator.mul, torch.multiply, "multiply", "__mul__")
 _SOFTMAX = _spelled(torch.softmax, F.softmax)
 
 
@@ -97,18 +99,26 @@ def _is_attention(product: Node) -> bool:
     return any(_reaches(softmax, inputs, _MATMUL + _BMM) for softmax in softmaxes)
 
 
+def _obstacle(node: Node, factors: Sequence[Any], addend: Node | None = None) -> str | None:
+    """Why a product cannot be weighed, if it cannot."""
+    if not all(map(is_plain, factors)) or not (addend is None or is_plain(addend)):
+        return "a tensor is sparse, nested or a subclass"
+    result = value_of(node)
+    # Torch may save a copy of an operand where we save the operand.
+    if result.requires_grad and any(value_of(t).is_inference() or value_of(t)._version for t in factors):
+        return "an operand is written to"
+    if any(None in _hints(value_of(t)) for t in factors):
+        return "a size depends on the data"
+    return None
+
+
 def _judge_product(
     node: Node, x: Node, y: Node, addend: Node | None = None, transpose_y: bool = False
 ) -> tuple[bool, str]:
-    if not (is_plain(x) and is_plain(y) and (addend is None or is_plain(addend))):
-        return False, "a tensor is sparse, nested or a subclass"
+    if reason := _obstacle(node, (x, y), addend):
+        return False, reason
     result = value_of(node)
-    # Torch may save a copy of an operand where we save the operand.
-    if result.requires_grad and any(value_of(t).is_inference() or value_of(t)._version for t in (x, y)):
-        return False, "an operand is written to"
     left, right = _stand_in(x, result), _stand_in(y, result)
-    if left is None or right is None:
-        return False, "a size depends on the data"
     taken, reason = ops._decide_compiled(left, right, transpose_y, result.device)
     if taken and left.dim() > 2 and left.shape[:-2] == right.shape[:-2] and _is_attention(node):
         return False, "Inductor fuses attention"
@@ -128,6 +138,39 @@ def _addmm(node: Node, input: Node, mat1: Node, mat2: Node, *, beta: Any = 1, al
     if isinstance(beta, Node) or isinstance(alpha, Node):
         verdict = False, "a scale is computed"
     return Proposal(*verdict, ops.addmm.default, (input, mat1, mat2), {"beta": beta, "alpha": alpha})
+
+
+def _baddbmm(node: Node, input: Node, batch1: Node, batch2: Node, *, beta: Any = 1, alpha: Any = 1) -> Proposal:
+    return replace(_addmm(node, input, batch1, batch2, beta=beta, alpha=alpha), op=ops.baddbmm.default)
+
+
+def _einsum(node: Node, equation: Any, *operands: Any) -> Proposal | None:
+    if not isinstance(equation, str):
+        return None
+    factors = list(operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands)
+    result, verdict = value_of(node), (False, _obstacle(node, factors))
+    if verdict[1] is None:
+        verdict = ops._decide_compiled_einsum(equation, [_stand_in(t, result) for t in factors], result.device)
+    return Proposal(verdict[0], str(verdict[1]), ops.einsum.default, (equation, factors))
+
+
+def _sum_of_product(node: Node, input: Any, dim: Any, keepdim: bool = False) -> Proposal | None:
+    """`(x * y).sum(dim)`, where the factors broadcast against each other and nothing else reads their product."""
+    if not is_plain(input) or input.target not in _MULTIPLY or len(input.users) > 1 or len(input.args) != 2:
+        return None
+    dims = list(dim) if isinstance(dim, list | tuple) else [dim]
+    if not dims or not all(isinstance(d, int) for d in dims) or not all(map(is_plain, input.args)):
+        return None
+    result, reason, taken = value_of(node), _obstacle(node, input.args), False
+    # The product is now made where the sum stands, so a write in between would reach it.
+    if reason is None and any(value_of(t)._version for t in (input, *input.args)):
+        reason = "an operand is written to"
+    if reason is None:
+        x, y = (_stand_in(t, result)[(None,) * (value_of(input).dim() - value_of(t).dim())] for t in input.args)
+        if x.shape == y.shape:
+            return None
+        taken, reason = ops._decide_compiled_sum(x, y, dims, result.device)
+    return Proposal(taken, reason, ops._multiply_sum.default, (*input.args, dims, keepdim, result.dtype))
 
 
 def _linear(node: Node, input: Node, weight: Node, bias: Node | None = None) -> Proposal:
@@ -153,6 +196,9 @@ REWRITES = (
     Rewrite("mm", _spelled(torch.mm), _mm),
     Rewrite("bmm", _BMM, _mm),
     Rewrite("addmm", _spelled(torch.addmm), _addmm),
+    Rewrite("baddbmm", _spelled(torch.baddbmm), _baddbmm),
+    Rewrite("einsum", (torch.einsum,), _einsum),
+    Rewrite("einsum", _spelled(torch.sum), _sum_of_product),
     Rewrite("linear", (F.linear,), _linear),
     Rewrite("solve_triangular", (torch.linalg.solve_triangular,), _solve),
 )

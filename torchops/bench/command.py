@@ -22,7 +22,7 @@ COLUMNS = ("floor", "eager", "compile", "einsum", "ours", "eager_mb", "ours_mb")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("only", nargs="*", help="matmul, einsum, reduce, solve, a workload or a model; default: all")
+    parser.add_argument("only", nargs="*", help="a family such as matmul, a workload or a model; default: all")
     parser.add_argument("--models", action="store_true", help="time whole steps of unmodified models under the switch")
     parser.add_argument("--jobs", type=int, default=1, help="models that compile at once, sharing the GPU's memory")
     parser.add_argument("--no-compile", action="store_true", help="skip torch.compile, which takes most of the time")

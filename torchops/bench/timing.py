@@ -20,7 +20,7 @@ from torchops.bench.workloads import Workload
 STOCK = SimpleNamespace(
     solve_triangular=torch.linalg.solve_triangular,
     **{op: getattr(torch, op) for op in ("matmul", "addmm", "baddbmm", "einsum")},
-    **{op: getattr(torch, op) for op in ("sum", "mean", "amax", "amin", "max", "min", "nansum")},
+    **{op: getattr(torch, op) for op in ("sum", "mean", "amax", "amin", "max", "min", "nansum", "logsumexp")},
 )
 # Today's workaround for a broadcast product: einsum folds the broadcast axes where matmul expands them.
 EINSUM = SimpleNamespace(matmul=partial(torch.einsum, "...mk,...kn->...mn"))

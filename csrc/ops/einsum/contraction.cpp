@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include "ops/products/contract.h"
 #include "ops/support/autocast.h"
 #include "ops/support/planning.h"
 
@@ -21,44 +20,47 @@ struct Contraction {
     TORCH_CHECK(is_blas_type(x.scalar_type()), "torchops.", name, " takes floating types, not ", x.scalar_type());
   }
 
-  static Tensor named(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, const strided::gemm::Names& names) {
+  static Tensor named(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact,
+                      const strided::gemm::Names& names) {
     check(x, y, sizes, strides);
     Tensor out = at::empty_strided_symint(sizes, strides, x.options());
-    // The engine sorts the axes into batch, M, N and K by which tensors move along each.
-    const auto unsorted = [&](const Tensor& t, int operand) {
-      return Matrices{t, names[operand], Matrices::kAbsent, Matrices::kAbsent};
-    };
-    contract(unsorted(x, 0), unsorted(y, 1), unsorted(out, 2), {});
+    contract(Multiplication{unsorted(x, names[0]), unsorted(y, names[1]), unsorted(out, names[2]), {}, exact});
     return out;
   }
 
-  static Tensor kernel(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides) {
-    return named(x, y, sizes, strides, {"x", "y", "out"});
+  static Tensor kernel(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact) {
+    return named(x, y, sizes, strides, exact, {"x", "y", "out"});
   }
 
-  static Tensor stock(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides) {
+  static Tensor stock(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool /*exact*/) {
     check(x, y, sizes, strides);
     const Tensor product = x.mul(y);
     return product.expand_symint(broadcast_sizes(product.sym_sizes(), sizes).value_or(SizeVector()))
         .sum_to_size_symint(sizes);
   }
 
-  static Tensor record(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides);
+  static Tensor record(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact) {
+    return record_contraction(x, y, {blueprint_of(x), blueprint_of(y), {sizes.vec(), strides.vec()}}, exact);
+  }
 };
 
 struct ContractionFunction : torch::autograd::Function<ContractionFunction> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& y, const Blueprint& result) {
-    Tensor out = call_below_autograd<Contraction>(x, y, Sizes(result.sizes), Sizes(result.strides));
+  static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& y, const std::array<Blueprint, 3>& layouts,
+                        bool exact) {
+    const auto& [dx, dy, result] = layouts;
+    Tensor out = call_below_autograd<Contraction>(x, y, Sizes(result.sizes), Sizes(result.strides), exact);
     ctx->set_materialize_grads(false);
     ctx->save_for_backward({y.requires_grad() ? x : Tensor(), x.requires_grad() ? y : Tensor()});
-    blueprint_of(x).save(ctx, "x");
-    blueprint_of(y).save(ctx, "y");
+    dx.save(ctx, "x");
+    dy.save(ctx, "y");
+    ctx->saved_data["exact"] = exact;
     return out;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    if (!grads[0].defined()) return variable_list(3);
-    const variable_list operands = saved_tensors(ctx);
+    if (!grads[0].defined()) return variable_list(4);
+    const variable_list operands = saved_operands(ctx);
+    const bool exact = ctx->saved_data["exact"].toBool();
     const Tensor g = strided_gradient(grads[0]);
     const auto gradient = [&](size_t own, const char* result) -> Tensor {
       if (!ctx->needs_input_grad(own)) return {};
@@ -67,28 +69,34 @@ struct ContractionFunction : torch::autograd::Function<ContractionFunction> {
       check_sizes(Contraction::name, "a saved operand", operands[1 - own], "the forward's", other.sizes);
       const Tensor factor = operands[1 - own].conj();
       if (explaining())
-        return Contraction::named(g, factor, sizes, strides, {"out_grad", own == 0 ? "y" : "x", result});
-      return contraction(g, factor, sizes, strides);
+        return Contraction::named(g, factor, sizes, strides, exact, {"out_grad", own == 0 ? "y" : "x", result});
+      return contraction(g, factor, sizes, strides, exact);
     };
-    return {gradient(0, "dx"), gradient(1, "dy"), Tensor()};
+    return {gradient(0, "dx"), gradient(1, "dy"), Tensor(), Tensor()};
   }
 };
 
-Tensor Contraction::record(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides) {
-  return ContractionFunction::apply(x, y, Blueprint{sizes.vec(), strides.vec()});
+// On the CPU, torch's einsum is cast only where it reaches bmm.
+Tensor autocast_contraction(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact) {
+  if (!exact) return Autocast<Contraction, at::kCPU>::kernel(x, y, sizes, strides, exact);
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCPU);
+  return contraction(x, y, sizes, strides, exact);
 }
 
 }  // namespace
 
-Tensor contraction(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides) {
-  return call<Contraction>(x, y, sizes, strides);
+Tensor contraction(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact) {
+  return call<Contraction>(x, y, sizes, strides, exact);
+}
+
+Tensor record_contraction(const Tensor& x, const Tensor& y, const std::array<Blueprint, 3>& dx_dy_result, bool exact) {
+  return ContractionFunction::apply(x, y, dx_dy_result, exact);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define<Contraction>(library, "(Tensor x, Tensor y, SymInt[] sizes, SymInt[] strides) -> Tensor");
+  define<Contraction>(library, "(Tensor x, Tensor y, SymInt[] sizes, SymInt[] strides, bool exact=False) -> Tensor");
   accept_lazy_views<Contraction>(library);
-  // On the CPU, torch's einsum is cast only where it reaches bmm.
-  define_autocast<Contraction, at::kCPU>(library);
+  library.impl(Contraction::name, torch::dispatch(c10::DispatchKey::AutocastCPU, TORCH_FN(autocast_contraction)));
 }
 
 }  // namespace torchops

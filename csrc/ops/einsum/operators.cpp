@@ -1,133 +1,12 @@
-// einsum and its gradient. The operands become views with an axis for every label, which are contracted in pairs.
+// einsum, its gradient, and the contraction that a compiled multiply and sum becomes.
 #include <ATen/ops/einsum.h>
 
-#include <deque>
-#include <numeric>
-
-#include "ops/einsum/contraction.h"
-#include "ops/einsum/equation.h"
-#include "ops/reductions/records.h"
+#include "ops/einsum/pairs.h"
+#include "ops/reductions/passes.h"
 #include "ops/support/autocast.h"
 
 namespace torchops {
 namespace {
-
-using Operands = std::deque<Tensor>;
-
-// A view with an axis at every place. A repeated label takes the diagonal. Undefined if that is not square.
-Tensor align(Tensor t, at::DimVector places, int64_t rank) {
-  for (auto axis = static_cast<int64_t>(places.size()) - 1; axis > 0; --axis) {
-    const int64_t twin = std::find(places.begin(), places.end(), places[axis]) - places.begin();
-    if (twin == axis) continue;
-    if (!same_sizes(t.sym_size(twin), t.sym_size(axis))) return {};
-    t = t.diagonal(0, twin, axis).movedim(-1, twin);
-    places.erase(places.begin() + axis);
-  }
-  at::DimVector order;
-  for (int64_t place = 0; place < rank; ++place) {
-    const auto* found = std::find(places.begin(), places.end(), place);
-    order.push_back(found != places.end() ? found - places.begin() : t.dim());
-    if (found == places.end()) t = t.unsqueeze(-1);
-  }
-  return t.permute(order);
-}
-
-struct Aligned {
-  Equation equation;
-  Operands operands;
-  SizeVector sizes;  // at every place
-};
-
-// Nothing if torch would refuse them.
-std::optional<Aligned> align_all(std::string_view text, at::TensorList operands) {
-  std::optional<Equation> equation = parse_equation(text, operands);
-  if (!equation) return std::nullopt;
-  Aligned all{*std::move(equation), {}, {}};
-  for (size_t i = 0; i < operands.size(); ++i) {
-    const Tensor view = align(operands[i], all.equation.operands[i], all.equation.rank);
-    auto sizes = view.defined() ? broadcast_sizes(all.sizes, view.sym_sizes()) : std::nullopt;
-    if (!sizes) return std::nullopt;
-    all.operands.push_back(view);
-    all.sizes = *std::move(sizes);
-  }
-  return all;
-}
-
-bool spans(const Tensor& t, int64_t place) { return !is_one(t.sym_size(place)); }
-
-bool any_spans(const Operands& operands, int64_t place) {
-  return std::any_of(operands.begin(), operands.end(), [&](const Tensor& t) { return spans(t, place); });
-}
-
-// Sums the axes that `t` spans and that `is_summed` picks.
-template <class Picks>
-Tensor sum_where(const Tensor& t, Picks is_summed) {
-  at::DimVector dims;
-  for (int64_t place = 0; place < t.dim(); ++place) {
-    if (spans(t, place) && is_summed(place)) dims.push_back(place);
-  }
-  return dims.empty() ? t : torchops::sum(t, dims, /*keepdim=*/true);
-}
-
-// The product of two operands, summed along the axes that are not needed afterwards.
-template <class Needed>
-Tensor contract_pair(const Tensor& left, const Tensor& right, Needed is_needed) {
-  const Tensor x = sum_where(left, [&](int64_t place) { return !spans(right, place) && !is_needed(place); });
-  const Tensor y = sum_where(right, [&](int64_t place) { return !spans(left, place) && !is_needed(place); });
-  at::DimVector batch, rows, summed, columns;
-  for (int64_t place = 0; place < x.dim(); ++place)
-    (!spans(x, place) ? columns : !spans(y, place) ? rows : is_needed(place) ? batch : summed).push_back(place);
-  if (summed.empty()) return x.mul(y);
-
-  // The result is stored as that of torch's bmm is, whose rows are those of the operand that comes first in it.
-  if (!rows.empty() && !columns.empty() && columns.back() < rows.front()) std::swap(rows, columns);
-  SizeVector sizes(x.dim(), 1), strides(x.dim(), 1);
-  c10::SymInt next = 1;
-  for (const at::DimVector* group : {&columns, &summed, &rows, &batch}) {
-    for (auto place = group->rbegin(); place != group->rend(); ++place) {
-      if (group != &summed) sizes[*place] = (spans(x, *place) ? x : y).sym_size(*place);
-      strides[*place] = next;
-      next *= sizes[*place].max(1);
-    }
-  }
-  return contraction(x, y, sizes, strides);
-}
-
-// Each pair of a path names two of the operands that are left, and their product goes to the end. With no path, the
-// product goes on from the left. `combine` is also given the operands that remain.
-template <class Combine>
-Tensor follow(at::IntArrayRef path, Operands operands, Combine combine) {
-  for (size_t step = 0; operands.size() > 1; step += 2) {
-    const auto take = [&](int64_t index) {
-      Tensor t = operands[index];
-      operands.erase(operands.begin() + index);
-      return t;
-    };
-    const Tensor right = take(path.empty() ? 1 : std::max(path[step], path[step + 1]));
-    const Tensor left = take(path.empty() ? 0 : std::min(path[step], path[step + 1]));
-    const Tensor product = combine(left, right, operands);
-    operands.insert(path.empty() ? operands.begin() : operands.end(), product);
-  }
-  return operands.front();
-}
-
-// The order that torch.einsum takes, which only Python knows. The kernel is called directly, so no tracer records it.
-std::vector<int64_t> default_path(std::string_view equation, at::TensorList operands) {
-  if (operands.size() <= 2) return {};
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("torchops::_einsum_path", "");
-  torch::jit::Stack stack{equation, operands};
-  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
-  return stack[0].toIntVector();
-}
-
-bool is_valid(at::IntArrayRef path, int64_t operands) {
-  if (operands == 1 || static_cast<int64_t>(path.size()) != 2 * (operands - 1)) return false;
-  for (size_t step = 0; step < path.size(); step += 2, --operands) {
-    const auto [first, second] = std::minmax(path[step], path[step + 1]);
-    if (first < 0 || first == second || second >= operands) return false;
-  }
-  return true;
-}
 
 bool suits_kernels(at::TensorList operands) {
   return std::all_of(operands.begin(), operands.end(), [&](const Tensor& t) {
@@ -142,20 +21,12 @@ struct Einsum {
   static Tensor kernel(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef given) {
     const std::vector<int64_t> found = given ? std::vector<int64_t>() : default_path(equation, operands);
     const at::OptionalIntArrayRef path = found.empty() ? given : at::IntArrayRef(found);
-    const bool takes = suits_kernels(operands) && (!path || is_valid(*path, static_cast<int64_t>(operands.size())));
+    const bool takes = suits_kernels(operands) && (!path || is_valid_path(*path, operands.size()));
     const std::optional<Aligned> all = takes ? align_all(equation, operands) : std::nullopt;
     // Torch computes the rest, or says what is wrong with it.
     if (!all) return at::einsum(equation, operands, path);
-    const int64_t rank = all->equation.result_rank;
-    const auto multiply = [&](const Tensor& left, const Tensor& right, const Operands& rest) {
-      return contract_pair(left, right, [&](int64_t place) { return place < rank || any_spans(rest, place); });
-    };
-    const Tensor out = follow(path.value_or(at::IntArrayRef()), all->operands, multiply);
-    if (operands.size() > 1 || out.dim() == rank) return out.view_symint(out.sym_sizes().slice(0, rank));
-    // Even a sum of one term is a new tensor.
-    at::DimVector summed(out.dim() - rank);
-    std::iota(summed.begin(), summed.end(), rank);
-    return torchops::sum(out, summed);
+    Steps steps;
+    return evaluate(*all, path.value_or(at::IntArrayRef()), steps);
   }
 };
 
@@ -176,23 +47,26 @@ struct EinsumGrad {
 
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
     const Tensor own = all->operands[index];
+    Steps steps;
     Operands factors;  // what the forward multiplies it by, last first
     const auto collect = [&](const Tensor& left, const Tensor& right, const Operands& rest) {
       if (!left.is_same(own) && !right.is_same(own)) {
-        return contract_pair(left, right, [&](int64_t place) {
-          return place < result_rank || any_spans(rest, place) || any_spans(factors, place);
-        });
+        return contract_pair(
+            left, right,
+            [&](int64_t place) { return place < result_rank || any_spans(rest, place) || any_spans(factors, place); },
+            steps);
       }
       factors.push_front((left.is_same(own) ? right : left).conj());
       return Tensor(own);
     };
     const std::vector<int64_t> path = default_path(equation, operands);
-    follow(is_valid(path, static_cast<int64_t>(operands.size())) ? path : at::IntArrayRef(), all->operands, collect);
+    follow(is_valid_path(path, operands.size()) ? path : at::IntArrayRef(), all->operands, collect);
 
     factors.push_front(out_grad);
     while (factors.front().dim() < rank) factors.front() = factors.front().unsqueeze(-1);
     const Tensor shares = follow({}, factors, [&](const Tensor& left, const Tensor& right, const Operands& rest) {
-      return contract_pair(left, right, [&](int64_t place) { return spans(own, place) || any_spans(rest, place); });
+      return contract_pair(
+          left, right, [&](int64_t place) { return spans(own, place) || any_spans(rest, place); }, steps);
     });
     // Off a diagonal it is zero, and along a label that nothing else has it repeats.
     const Tensor& operand = operands[index];
@@ -200,6 +74,56 @@ struct EinsumGrad {
     if (!TORCH_GUARD_OR_FALSE(own.sym_numel().sym_eq(operand.sym_numel()))) gradient.zero_();
     align(gradient, all->equation.operands[index], rank).copy_(shares);
     return gradient;
+  }
+};
+
+// (x * y).sum(dim), in `dtype` and never in TF32. The operands and the result are copied to and from the layouts of a
+// plain batched product by ATen's operators, which Inductor fuses into their neighbours.
+struct MultiplySum {
+  static constexpr const char* name = "_multiply_sum";
+
+  struct AsMatrices : Steps {
+    Tensor contract(const Factors& f) override {
+      const Blueprint result = f.result();
+      at::DimVector order;
+      for (const at::DimVector* group : {&f.batch, &f.rows, &f.columns, &f.summed}) order.append(*group);
+      const auto merged = [&](const Tensor& t, const at::DimVector& own) {
+        SizeVector sizes;
+        for (const at::DimVector* group : {&f.batch, &f.rows, &f.columns, &f.summed}) {
+          sizes.emplace_back(1);
+          if (group != &f.batch && group != &f.summed && group != &own) continue;
+          for (const int64_t place : *group) sizes.back() *= t.sym_size(place);
+        }
+        return t.permute(order).contiguous().view_symint(sizes);
+      };
+      const Tensor x = merged(f.x, f.rows);
+      const Tensor y = merged(f.y, f.columns);
+      const c10::SymInt m = x.sym_size(1);
+      const c10::SymInt n = y.sym_size(2);
+      const Tensor product = contraction(x, y, {x.sym_size(0), m, n, 1}, {m * n, n, 1, 1}, /*exact=*/true);
+      SizeVector sizes;
+      at::DimVector back(order.size());
+      for (size_t i = 0; i < order.size(); ++i) {
+        sizes.push_back(result.sizes[order[i]]);
+        back[order[i]] = static_cast<int64_t>(i);
+      }
+      return product.view_symint(sizes).permute(back);
+    }
+  };
+
+  static Tensor kernel(const Tensor& x, const Tensor& y, at::IntArrayRef dim, bool keepdim, at::ScalarType dtype) {
+    const auto sizes = broadcast_sizes(x.sym_sizes(), y.sym_sizes());
+    TORCH_CHECK(sizes, "torchops.", name, ": x ", x.sym_sizes(), " and y ", y.sym_sizes(), " do not broadcast");
+    const Dims dims(name, dim, *sizes, keepdim);
+    const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+    const auto aligned = [&](Tensor t) {
+      while (t.dim() < static_cast<int64_t>(sizes->size())) t = t.unsqueeze(0);
+      return t.to(dtype);
+    };
+    AsMatrices steps;
+    const Tensor out = contract_pair(
+        aligned(x), aligned(y), [&](int64_t place) { return !dims.has(place); }, steps);
+    return out.contiguous().view_symint(dims.result_sizes());
   }
 };
 
@@ -217,6 +141,7 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
   define_decomposed<Einsum>(library, "(str equation, Tensor[] operands, *, int[]? path=None) -> Tensor");
   define_autocast<Einsum, at::kCUDA>(library);
   define_decomposed<EinsumGrad>(library, "(str equation, Tensor[] operands, Tensor out_grad, int index) -> Tensor");
+  define_decomposed<MultiplySum>(library, "(Tensor x, Tensor y, int[] dim, bool keepdim, ScalarType dtype) -> Tensor");
   // Its kernel is in torchops/_einsum.py.
   library.def("_einsum_path(str equation, Tensor[] operands) -> int[]");
 }

@@ -40,7 +40,7 @@ struct Hook {
   torch::Library* registration = nullptr;
 };
 std::array<Hook, kHookCount> hooks;
-std::atomic<uint32_t> selected{0};
+std::atomic<uint64_t> selected{0};
 
 struct IgnoreWarnings : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
@@ -149,17 +149,17 @@ void install_hooks() {
 }
 
 int64_t bits_of(const std::vector<std::string>& names) {
-  static_assert(kRuleCount <= 32);
-  uint32_t bits = 0;
+  static_assert(kRuleCount < 64);
+  uint64_t bits = 0;
   for (size_t number = 0; number < kRuleCount; ++number) {
-    if (std::count(names.begin(), names.end(), kRules[number].name) != 0) bits |= 1U << number;
+    if (std::count(names.begin(), names.end(), kRules[number].name) != 0) bits |= uint64_t{1} << number;
   }
-  return bits;
+  return static_cast<int64_t>(bits);
 }
 
 void select_operators(int64_t bits) {
   if (bits != 0) install_hooks();
-  selected = static_cast<uint32_t>(bits);
+  selected = static_cast<uint64_t>(bits);
 }
 
 }  // namespace

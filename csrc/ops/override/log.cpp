@@ -54,20 +54,37 @@ std::optional<LoggedCall> LoggedCall::if_wanted(const Rule& rule, Arguments argu
     return std::nullopt;
   std::ostringstream shapes;
   std::ostringstream details;
+  const bool keeps = keeps_arguments && verdict.taken;
+  bool is_traced = false;
+  // Describes a tensor, and returns what is kept of it.
+  const auto note = [&](const at::Tensor& t) {
+    is_traced |= t.is_meta() && !explaining();
+    // Traced and nested tensors have no plain sizes.
+    if (!t.is_nested() && !t.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
+      shapes << (shapes.tellp() == 0 ? c10::getDtypeNames(t.scalar_type()).first : "") << ' ' << t.sizes();
+      if (t.layout() == at::kStrided) details << t.strides() << t.device() << is_differentiated(t);
+    }
+    return keeps ? t.tensor_data().set_requires_grad(is_differentiated(t) && !t.is_inference()) : t;
+  };
+  const bool has_equation = arguments[0].isString();
   torch::jit::Stack kept;
   for (const c10::IValue& argument : arguments) {
-    const at::Tensor t = argument.isTensor() ? argument.toTensor() : at::Tensor();
-    if (t.defined() && t.is_meta() && !explaining()) return std::nullopt;
-    if (keeps_arguments && verdict.taken)
-      kept.push_back(t.defined() ? t.tensor_data().set_requires_grad(is_differentiated(t) && !t.is_inference())
-                                 : argument);
-    if (argument.isIntList() && !argument.toIntList().empty()) shapes << " dim=" << argument.toIntVector();
-    if (!argument.isTensor() && !argument.isSymInt()) details << ' ' << argument;
-    // Traced and nested tensors have no plain sizes.
-    if (!t.defined() || t.is_nested() || t.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) continue;
-    shapes << (shapes.tellp() == 0 ? c10::getDtypeNames(t.scalar_type()).first : "") << ' ' << t.sizes();
-    if (t.layout() == at::kStrided) details << t.strides() << t.device() << is_differentiated(t);
+    if (argument.isTensorList()) {
+      std::vector<at::Tensor> tensors = argument.toTensorVector();
+      std::transform(tensors.begin(), tensors.end(), tensors.begin(), note);
+      kept.emplace_back(tensors);
+    } else if (argument.isTensor()) {
+      kept.push_back(argument.toTensor().defined() ? note(argument.toTensor()) : argument);
+    } else {
+      kept.push_back(argument);
+      if (argument.isIntList() && !argument.toIntList().empty() && !has_equation)
+        shapes << " dim=" << argument.toIntVector();
+      if (!argument.isSymInt()) details << ' ' << argument;
+    }
   }
+  if (is_traced) return std::nullopt;
+  if (has_equation) shapes << ' ' << arguments[0].toStringRef();
+  if (!keeps) kept.clear();
   return LoggedCall{&rule, verdict, shapes.str(), details.str(), std::move(kept)};
 }
 

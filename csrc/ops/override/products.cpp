@@ -1,6 +1,5 @@
 #include "ops/override/products.h"
 
-#include "ops/products/price.h"
 #include "ops/support/memo.h"
 #include "ops/support/planning.h"
 
@@ -24,8 +23,6 @@ constexpr double kLaunchBound = 6, kPlainBound = 25;
 constexpr double kVectorShare = 0.75;
 
 Verdict weigh(const Job& job, const Form& form, Peer peer, const strided::Target& target) {
-  // The flag is set to get the same bits at every batch size, and another kernel would give other ones.
-  if (!target.split_k) return {false, "split-K is forbidden"};
   const StockPrice stock = price_stock(job, peer, target);
   // The CPU's BLAS calls are ATen's own, so only its copies can be saved.
   if (!target.cuda) {
@@ -33,20 +30,9 @@ Verdict weigh(const Job& job, const Form& form, Peer peer, const strided::Target
     const bool folds = lowering == Lowering::folds_left || lowering == Lowering::folds_right;
     return stock.expands || (folds && stock.copies) ? kBroadcast : kNothingToGain;
   }
-  // Inductor's calls are repaired as it makes them, at the sizes that they then have.
-  if (stock.faulty && peer == Peer::eager) return {true, kRepairs};
-  // It pads them for free where it can, and what it misses is taken at the kernel level.
-  if (peer == Peer::inductor && stock.large && !stock.aligned && !stock.batched &&
-      at::isReducedFloatingType(job.left.tensor.scalar_type()))
-    return {false, "Inductor aligns large matrices itself"};
-  const int calls = 1 + int{job.wants_dx} + int{job.wants_dy};
-  const double bound = stock.aligned && !stock.batched ? kPlainBound : kLaunchBound;
-  if (!stock.copies && ((stock.large && stock.aligned) || stock.microseconds < calls * bound)) return kNothingToGain;
-  const Margin margin = kMargins[static_cast<int>(peer)];
-  const double share = stock.has_vector && !stock.copies ? kVectorShare : margin.share;
-  if (price_ours(job, form, target) > std::min(share * stock.microseconds, stock.microseconds - margin.microseconds))
-    return kNothingToGain;
-  return stock.expands ? kBroadcast : Verdict{true, stock.copies ? "torch would copy it" : "cuBLAS is slow on it"};
+  return weigh_on_gpu(
+      stock, [&] { return price_ours(job, form, target); }, 1 + int{job.wants_dx} + int{job.wants_dy},
+      job.left.tensor.scalar_type(), peer, target);
 }
 
 bool is_valid(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend) {
@@ -73,6 +59,28 @@ std::tuple<bool, std::string> decide_compiled(const Tensor& x, const Tensor& y, 
 
 }  // namespace
 
+bool beats(double ours, double theirs, Peer peer) {
+  const Margin margin = kMargins[static_cast<int>(peer)];
+  return ours <= std::min(margin.share * theirs, theirs - margin.microseconds);
+}
+
+Verdict weigh_on_gpu(const StockPrice& stock, c10::function_ref<double()> ours, int calls, at::ScalarType type,
+                     Peer peer, const strided::Target& target) {
+  // The flag is set to get the same bits at every batch size, and another kernel would give other ones.
+  if (!target.split_k) return {false, "split-K is forbidden"};
+  // Inductor's calls are repaired as it makes them, at the sizes that they then have.
+  if (stock.faulty && peer == Peer::eager) return {true, kRepairs};
+  // It pads them for free where it can, and what it misses is taken at the kernel level.
+  if (peer == Peer::inductor && stock.large && !stock.aligned && !stock.batched && at::isReducedFloatingType(type))
+    return {false, "Inductor aligns large matrices itself"};
+  const double bound = stock.aligned && !stock.batched ? kPlainBound : kLaunchBound;
+  if (!stock.copies && ((stock.large && stock.aligned) || stock.microseconds < calls * bound)) return kNothingToGain;
+  const double microseconds = ours();
+  if (!beats(microseconds, stock.microseconds, peer)) return kNothingToGain;
+  if (stock.has_vector && !stock.copies && microseconds > kVectorShare * stock.microseconds) return kNothingToGain;
+  return stock.expands ? kBroadcast : Verdict{true, stock.copies ? "torch would copy it" : "cuBLAS is slow on it"};
+}
+
 Verdict decide_product(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend) {
   thread_local Memo<Verdict> verdicts;
   const strided::Target target = target_for(x);
@@ -94,9 +102,8 @@ Verdict decide_product(const Form& form, const Tensor& x, const Tensor& y, const
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  library.def("_decide_compiled(Tensor x, Tensor y, bool transpose_y, Device device) -> (bool, str)");
-  library.impl("_decide_compiled", torch::dispatch(c10::DispatchKey::Meta, TORCH_FN(decide_compiled)));
-  library.impl("_decide_compiled", torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+  define_query(library, "_decide_compiled", "(Tensor x, Tensor y, bool transpose_y, Device device) -> (bool, str)",
+               TORCH_FN(decide_compiled));
   library.def("_can_run_on(Device device) -> bool", can_run_on);
 }
 

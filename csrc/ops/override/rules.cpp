@@ -22,7 +22,8 @@ void call_ours(Stack& stack) {
 }
 
 constexpr char kSum[] = "sum", kMean[] = "mean", kNansum[] = "nansum", kAmax[] = "amax", kAmin[] = "amin",
-               kMax[] = "max", kMin[] = "min", kSolve[] = "triangular_solve";
+               kMax[] = "max", kMin[] = "min", kIndexedMax[] = "max_with_indices", kIndexedMin[] = "min_with_indices",
+               kLogSumExp[] = "logsumexp", kSolve[] = "triangular_solve";
 
 // Products.
 
@@ -164,6 +165,20 @@ Verdict decide_extremum(Arguments a) {
   return innermost && length <= 256 ? Verdict{true, "its rows are short"} : kNothingToGain;
 }
 
+Verdict decide_indexed(Arguments a) {
+  const Tensor& x = a[0].toTensor();
+  if (x.is_complex()) return kInvalid;
+  return decide_sum({a[0], c10::List<int64_t>({a[1].toInt()}), a[2]});
+}
+
+// Torch takes seven launches for it, and three more for its gradient.
+Verdict decide_logsumexp(Arguments a) {
+  const Tensor& x = a[0].toTensor();
+  if (x.is_complex()) return {false, "the dtype is not supported"};
+  if (a[1].toIntList().empty() || !suits_kernels(a)) return kInvalid;
+  return target_for(x).cuda ? Verdict{true, "it takes one pass"} : kNothingToGain;
+}
+
 template <const char* kName>
 void run_reduction(Stack& stack) {
   if (!has_axes(stack)) stack.insert(stack.begin() + 1, {c10::IValue(), false});
@@ -224,14 +239,15 @@ const std::array<Rule, kRuleCount> kRules{{
     {"mm", "mm", "", Keys::both, decide_blas<2, 2>, run_blas<Result::fresh>},
     {"bmm", "bmm", "", Keys::both, decide_blas<3, 3>, run_blas<Result::fresh>},
     {"addmm", "addmm", "", Keys::both, decide_blas<2, 2>, run_blas<Result::fresh>},
+    {"baddbmm", "baddbmm", "", Keys::both, decide_blas<3, 3>, run_blas<Result::fresh>},
+    {"einsum", "einsum", "", Keys::composite, decide_einsum, run_einsum},
     // Inductor calls the `out` forms, and mv comes to addmv_.
     kernel_of<2, 2, Result::out>("mm", "mm", "out"),
     kernel_of<3, 3, Result::out>("bmm", "bmm", "out"),
     kernel_of<2, 2, Result::out>("addmm", "addmm", "out"),
     kernel_of<2, 2, Result::in_place>("addmm", "addmm_", ""),
-    kernel_of<3, 3, Result::fresh>("bmm", "baddbmm", ""),
-    kernel_of<3, 3, Result::out>("bmm", "baddbmm", "out"),
-    kernel_of<3, 3, Result::in_place>("bmm", "baddbmm_", ""),
+    kernel_of<3, 3, Result::out>("baddbmm", "baddbmm", "out"),
+    kernel_of<3, 3, Result::in_place>("baddbmm", "baddbmm_", ""),
     kernel_of<2, 1, Result::fresh>("addmm", "addmv", ""),
     kernel_of<2, 1, Result::in_place>("addmm", "addmv_", ""),
     {"sum", "sum", "", Keys::autograd, decide_sum, run_reduction<kSum>},
@@ -243,6 +259,9 @@ const std::array<Rule, kRuleCount> kRules{{
     {"amin", "amin", "", Keys::both, decide_extremum, run_reduction<kAmin>},
     {"max", "max", "", Keys::both, decide_extremum, run_reduction<kMax>},
     {"min", "min", "", Keys::both, decide_extremum, run_reduction<kMin>},
+    {"max", "max", "dim", Keys::both, decide_indexed, call_ours<kIndexedMax>},
+    {"min", "min", "dim", Keys::both, decide_indexed, call_ours<kIndexedMin>},
+    {"logsumexp", "logsumexp", "", Keys::autograd, decide_logsumexp, call_ours<kLogSumExp>},
     {"solve_triangular", "linalg_solve_triangular", "", Keys::both, decide_linalg_solve, run_linalg_solve},
     {"triangular_solve", "triangular_solve", "", Keys::both, decide_legacy_solve, run_legacy_solve},
 }};
@@ -254,12 +273,17 @@ bool is_differentiated(const Tensor& t) {
 const char* obstacle(Level level, Arguments arguments) {
   const bool graph = level == Level::graph;
   if (graph && c10::impl::dispatch_mode_enabled()) return "a dispatch mode is active";
-  const at::Tensor& first = arguments[0].toTensor();
+  c10::SmallVector<std::reference_wrapper<const Tensor>, 4> tensors;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor()) tensors.emplace_back(argument.toTensor());
+    if (!argument.isTensorList()) continue;
+    for (const c10::IValue& item : argument.toListRef()) tensors.emplace_back(item.toTensor());
+  }
+  if (tensors.empty()) return kInvalid.reason;
+  const Tensor& first = tensors.front();
   bool recorded = false;
   bool unwatched = false;
-  for (const c10::IValue& argument : arguments) {
-    if (!argument.isTensor()) continue;
-    const Tensor& t = argument.toTensor();
+  for (const Tensor& t : tensors) {
     if (!t.defined()) return kInvalid.reason;
     if (!is_plain(t)) return "a tensor is traced, sparse, nested or a subclass";
     if (has_names(t, 0)) return "a tensor has named axes";
@@ -267,7 +291,8 @@ const char* obstacle(Level level, Arguments arguments) {
     if (!is_blas_type(t.scalar_type())) return "the dtype is not supported";
     if (t.device() != first.device()) return kInvalid.reason;
     // An `out` that has yet to be resized comes after the scalars or the two operands.
-    const bool is_out = !graph && &argument == &arguments.back() && arguments.size() % 3 == 0;
+    const bool is_out =
+        !graph && &t == &tensors.back().get() && arguments.back().isTensor() && arguments.size() % 3 == 0;
     if (t.numel() == 0 && !is_out) return "a tensor is empty";
     recorded |= graph && is_differentiated(t);
     unwatched |= t.is_inference() || (t.is_cpu() && !t.storage().resizable());

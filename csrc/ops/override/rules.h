@@ -38,7 +38,7 @@ struct Rule {
   void (*run)(torch::jit::Stack&);
 };
 
-constexpr size_t kRuleCount = 25;
+constexpr size_t kRuleCount = 29;
 extern const std::array<Rule, kRuleCount> kRules;
 
 // False also inside the kernel of another operator, such as logsumexp, whose own backward will be used.

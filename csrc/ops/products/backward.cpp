@@ -221,19 +221,6 @@ std::array<Tensor, 3> all_gradients(const Saved& saved, const Tensor& x, const T
   return {dx, dy, addend ? addend_gradient(g, *addend, beta) : Tensor()};
 }
 
-// Torch copies some operands on their way to BLAS, and a program may rely on that without knowing.
-variable_list saved_operands(AutogradContext* ctx) {
-  try {
-    return saved_tensors(ctx);
-  } catch (c10::Error& error) {
-    if (error.msg().find("inplace operation") == std::string::npos) throw;
-    TORCH_RETHROW(error,
-                  "\nThis product ran in torchops, by name or under torchops.override(), which keeps an operand where "
-                  "torch may keep a copy. Write `h = h + f(h)` for `h += f(h)`, pass the product a clone, or run it "
-                  "under `with torchops.override(only=()):`");
-  }
-}
-
 struct ProductFunction : torch::autograd::Function<ProductFunction> {
   static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
                         const Form& form, c10::function_ref<Tensor()> compute) {
@@ -260,6 +247,18 @@ struct ProductFunction : torch::autograd::Function<ProductFunction> {
 };
 
 }  // namespace
+
+variable_list saved_operands(AutogradContext* ctx) {
+  try {
+    return saved_tensors(ctx);
+  } catch (c10::Error& error) {
+    if (error.msg().find("inplace operation") == std::string::npos) throw;
+    TORCH_RETHROW(error,
+                  "\nThis product ran in torchops, by name or under torchops.override(), which keeps an operand where "
+                  "torch may keep a copy. Write `h = h + f(h)` for `h += f(h)`, pass the product a clone, or run it "
+                  "under `with torchops.override(only=()):`");
+  }
+}
 
 Tensor record_product(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
                       c10::function_ref<Tensor()> forward) {

@@ -79,8 +79,8 @@ class Chunks {
       } else if (c >= 0 && scaling.beta != 0.0) {
         scaling.addend = cut(scaling.addend, c - result.dim() + scaling.addend.dim());
       }
-      parts_.push_back(
-          {like(m.a, cut(m.a.tensor, a)), like(m.b, cut(m.b.tensor, b)), like(m.c, result), scaling, m.may_take_tf32});
+      parts_.push_back({like(m.a, cut(m.a.tensor, a)), like(m.b, cut(m.b.tensor, b)), like(m.c, result), scaling,
+                        !m.may_take_tf32()});
     }
     return parts_;
   }
@@ -178,9 +178,8 @@ std::optional<Cut> cut_of(Multiplications products, int64_t bytes, const Target&
   cuts.at(target);
   for (const Multiplication& m : products) {
     const at::Tensor& addend = m.scaling.addend;
-    cuts.with({int64_t(m.a.tensor.scalar_type()), int64_t(m.c.tensor.scalar_type()), m.may_take_tf32,
-               m.scaling.beta == 0.0, m.scaling.beta == 1.0, addend.is_same(m.c.tensor),
-               addend.defined() ? addend.numel() : 0});
+    cuts.with({int64_t(m.a.tensor.scalar_type()), int64_t(m.c.tensor.scalar_type()), m.exact, m.scaling.beta == 0.0,
+               m.scaling.beta == 1.0, addend.is_same(m.c.tensor), addend.defined() ? addend.numel() : 0});
     for (const Matrices* t : {&m.a, &m.b, &m.c}) {
       cuts.with({t->row_dim, t->column_dim, t->conj != t->tensor.is_conj(), alignment(t->tensor)})
           .with(t->tensor.sizes())

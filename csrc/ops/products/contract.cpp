@@ -145,18 +145,18 @@ void execute(const Schedule& schedule, const Product& product, const ProductBack
 }
 
 const Schedule& schedule_of(const Multiplication& m, Target target, const Sharing& sharing) {
-  target.tf32 &= m.may_take_tf32;
+  target.tf32 = target.tf32 && m.may_take_tf32();
   return cached_schedule(describe_product(m.a, m.b, m.c, m.scaling), target, sharing,
                          m.scaling.addend.is_same(m.c.tensor));
 }
 
 void contract_one(const Multiplication& m, SharedOperand& shared) {
-  const auto& [a, b, c, scaling, may_take_tf32] = m;
+  const auto& [a, b, c, scaling, exact] = m;
   at::Tensor result = c.tensor;
   if (!needs_plan(result)) return;
   // The guard also reaches the BLAS handle.
   std::optional<at::NoTF32Guard> full_precision;
-  if (!may_take_tf32) full_precision.emplace();
+  if (!m.may_take_tf32()) full_precision.emplace();
   const Target target = target_for(a.tensor);
   const Product product = describe_product(a, b, c, scaling);
   if (count(product.k) == 0 || scaling.alpha == 0.0) {
@@ -182,8 +182,8 @@ void contract_one(const Multiplication& m, SharedOperand& shared) {
 }  // namespace
 
 // cuBLAS does not for a vector, nor for a batch of small matrices, which a fold may make into one large one.
-bool stock_takes_tf32(const Matrices& a, const Matrices& b, const Matrices& c) {
-  if (a.tensor.scalar_type() != at::kFloat && a.tensor.scalar_type() != at::kComplexFloat) return false;
+bool Multiplication::may_take_tf32() const {
+  if (exact || (a.tensor.scalar_type() != at::kFloat && a.tensor.scalar_type() != at::kComplexFloat)) return false;
   const auto in_a_batch = [](int64_t m, int64_t n, int64_t k) { return std::min(m, n) >= 64 && k > 16; };
   // Torch's einsum merges each group of axes into one.
   if (a.batch_rank() == a.tensor.dim()) {

@@ -29,9 +29,6 @@ void attach(strided::Axis<N>& axis, int operand, const at::Tensor& t, int64_t di
   axis.stride[operand] = t.stride(dim);
 }
 
-// Whether torch's own call would round to TF32 once that is allowed.
-bool stock_takes_tf32(const Matrices& a, const Matrices& b, const Matrices& c);
-
 struct Scaling {
   std::complex<double> alpha = 1;
   std::complex<double> beta = 0;
@@ -43,7 +40,10 @@ struct Scaling {
 struct Multiplication {
   Matrices a, b, c;
   Scaling scaling{};
-  bool may_take_tf32 = stock_takes_tf32(a, b, c);
+  bool exact = false;  // TF32 is forbidden
+
+  // Whether torch's own call would round to TF32 once that is allowed, and this one may.
+  bool may_take_tf32() const;
 };
 
 // One product, or the two gradients of one: g y^H and then x^H g, which can share a packed copy of g.

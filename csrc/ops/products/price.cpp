@@ -73,7 +73,7 @@ class Tally {
     price.expands |= repeats;
     if (expanded && wants_gradient) stream(own.elements());
     const bool addressable = as_matrix({own.rows, {own.row_stride}}, {own.columns, {own.column_stride}}, 0).ld != 0;
-    if (batch.size() <= 1 && merged.size() <= 1 && addressable) return own;
+    if (batch.size() <= 1 && merged.size() <= 1 && columns.size() <= 1 && addressable) return own;
     repeats ? stream(own.elements()) : copy(own.elements());
     return Stack::dense(own.items, own.rows, own.columns);
   }
@@ -156,6 +156,22 @@ StockPrice price_stock(const Job& job, Peer peer, const Target& target) {
     if (job.wants_addend && is_row(job.addend, out.columns)) tally.pass(out.elements());
   }
   return tally.price;
+}
+
+void add_stock_price(StockPrice& price, const Grouped& x, const Grouped& y, Peer peer, const Target& target) {
+  Tally tally(*engine_type(x.tensor.scalar_type()), peer, target);
+  tally.price = price;
+  const auto present = [&](const Grouped& t) {
+    return tally.present(t.tensor, project(t.batch, 0), t.rows, project(t.columns, 0), t.wants_gradient);
+  };
+  const Stack left = present(x);
+  const Stack right = present(y);
+  const Stack out = Stack::dense(left.items, left.rows, right.columns);
+  tally.multiply(left, right, out);
+  if (x.wants_gradient) tally.multiply(out, right.transposed(), Stack::dense(left.items, left.rows, left.columns));
+  if (y.wants_gradient) tally.multiply(left.transposed(), out, Stack::dense(right.items, right.rows, right.columns));
+  price = tally.price;
+  price.has_vector |= std::min(out.rows, out.columns) == 1;
 }
 
 double price_ours(const Job& job, const Form& form, const Target& target) {

@@ -28,6 +28,16 @@ struct StockPrice {
 
 StockPrice price_stock(const Job& job, Peer peer, const strided::Target& target);
 
+// An operand of einsum, as the groups of axes that torch merges for bmm. Each goes from its innermost axis outwards.
+struct Grouped {
+  const Tensor& tensor;
+  strided::Axes<1> batch, rows, columns;
+  bool wants_gradient;
+};
+
+// Adds one of an einsum's products to a price.
+void add_stock_price(StockPrice& price, const Grouped& x, const Grouped& y, Peer peer, const strided::Target& target);
+
 // Infinite if a product has only the reference route.
 double price_ours(const Job& job, const Form& form, const strided::Target& target);
 

@@ -31,6 +31,10 @@ void write_product(const Form& form, const Tensor& x, const Tensor& y, const Opt
 Tensor record_product(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
                       c10::function_ref<Tensor()> forward);
 
+// What a product saved. Torch copies some operands on their way to BLAS, and a program may rely on that without
+// knowing, so the error for one that has been written to names the cure.
+variable_list saved_operands(AutogradContext* ctx);
+
 // How torch's matmul presents a product to BLAS.
 enum class Lowering : uint8_t {
   matrices,     // there is no batch

@@ -5,8 +5,14 @@
 #include <ATen/ops/amax.h>
 #include <ATen/ops/amin.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/logsumexp.h>
+#include <ATen/ops/max.h>
 #include <ATen/ops/mean.h>
+#include <ATen/ops/min.h>
+#include <ATen/ops/mul.h>
 #include <ATen/ops/nansum.h>
+#include <ATen/ops/sub.h>
 #include <ATen/ops/sum.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -111,7 +117,7 @@ void run(const Pass& pass, const at::Tensor& full, const char* result, reduce::P
   const auto plan = choose(problem, target_for(full));
   if (full.is_meta()) {
     Summary summary = summarize(r, *plan);
-    if (pass.record.defined()) summary.detail += c10::str(", record of ", pass.record.numel(), " bytes");
+    if (pass.record.defined()) summary.detail += c10::str(", record of ", pass.record.nbytes(), " bytes");
     return report(result, summary);
   }
   Buffers buffers{address(pass.x), address(pass.out), address(pass.record), address(pass.grad), address(pass.dx)};
@@ -125,8 +131,7 @@ void run(const Pass& pass, const at::Tensor& full, const char* result, reduce::P
   how(arguments);
   const Stream stream = c10::cuda::getCurrentCUDAStream();
   plan->route->run(*plan, arguments, stream);
-  const bool sums = kind == reduce::Pass::sum || kind == reduce::Pass::marking_sum;
-  if (sums && pass.record.defined() && !plan->marks) mark_nans(r, buffers, stream);
+  if (is_sum(kind) && pass.record.defined() && !plan->marks) mark_nans(r, buffers, stream);
 #endif
 }
 
@@ -175,6 +180,13 @@ void run_mark_nans(const Pass& pass) {
 void run_extremum(const Pass& pass, int sign, Selection selection) {
   const auto on_cpu = [&](const Reduction& r, const Buffers& buffers) {
     at::Tensor out = pass.out;
+    if (selection == Selection::first) {
+      at::Tensor indices = pass.record;
+      const int64_t dim = pass.dims.list()[0];
+      sign > 0 ? at::max_out(out, indices, pass.x, dim, pass.dims.keepdim())
+               : at::min_out(out, indices, pass.x, dim, pass.dims.keepdim());
+      return;
+    }
     if (sign != 0 && cpu::reduce_short_rows(r, out.scalar_type(), sign, selection, buffers)) return;
     if (sign > 0) at::amax_out(out, pass.x, pass.dims.list(), pass.dims.keepdim());
     if (sign < 0) at::amin_out(out, pass.x, pass.dims.list(), pass.dims.keepdim());
@@ -186,10 +198,38 @@ void run_extremum(const Pass& pass, int sign, Selection selection) {
   });
 }
 
+void run_logsumexp(const Pass& pass) {
+  const auto on_cpu = [&](const Reduction& /*r*/, const Buffers& /*buffers*/) {
+    const at::Tensor wide = pass.x.to(at::toOpMathType(pass.x.scalar_type()));
+    pass.out.copy_(at::logsumexp(wide, pass.dims.list(), pass.dims.keepdim()));
+  };
+  run(pass, pass.x, "out", reduce::Pass::logsumexp, on_cpu,
+      [&](Arguments& arguments) { arguments.sum.wide_result = pass.out.dtype() != pass.x.dtype(); });
+}
+
+void run_scaled_softmax(const Pass& pass) {
+  if (!needs_plan(pass.dx)) return;
+  const Reduction r = describe_pass(pass, pass.dx);
+  const bool in_one_pass = target_for(pass.dx).cuda && r.axes.size() <= kMaxRank;
+  if (pass.dx.is_meta()) return report("dx", {in_one_pass ? "softmax" : "loops", "from x and the result"});
+#ifdef TORCHOPS_CUDA
+  if (in_one_pass && pass.dx.is_cuda()) {
+    const c10::DeviceGuard guard(pass.dx.device());
+    return scaled_softmax(r, {address(pass.x), address(pass.out), nullptr, address(pass.grad), address(pass.dx)},
+                          c10::cuda::getCurrentCUDAStream());
+  }
+#endif
+  at::Tensor dx = pass.dx;
+  at::Tensor shares = dx.dtype() == pass.out.dtype() ? dx : at::empty_like(dx, pass.out.scalar_type());
+  at::mul_out(dx, at::sub_out(shares, pass.x, pass.dims.unsqueeze(pass.out)).exp_(), pass.dims.unsqueeze(pass.grad));
+}
+
 void run_backward(const Pass& pass, Selection selection) {
-  run(
-      pass, pass.dx, "dx", reduce::Pass::backward,
-      [&](const Reduction& r, const Buffers& buffers) { cpu::backward(r, pass.dx.scalar_type(), selection, buffers); },
+  const auto on_cpu = [&](const Reduction& r, const Buffers& buffers) {
+    if (selection != Selection::first) return cpu::backward(r, pass.dx.scalar_type(), selection, buffers);
+    pass.dx.zero_().scatter_(pass.dims.list()[0], pass.dims.unsqueeze(pass.record), pass.dims.unsqueeze(pass.grad));
+  };
+  run(pass, pass.dx, "dx", reduce::Pass::backward, on_cpu,
       [&](Arguments& arguments) { arguments.selection = selection; });
 }
 

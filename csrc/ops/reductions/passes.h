@@ -56,6 +56,10 @@ void run_sum(const Pass& pass, SumKind kind);
 void run_mark_nans(const Pass& pass);
 // x to out, and to the record if there is one. With a sign of 0, x and out to the record.
 void run_extremum(const Pass& pass, int sign, Selection selection);
+// x to out, which may be in the accumulator type.
+void run_logsumexp(const Pass& pass);
+// x, out and grad to dx. The last two are in the accumulator type.
+void run_scaled_softmax(const Pass& pass);
 // grad and the record to dx.
 void run_backward(const Pass& pass, Selection selection);
 

@@ -8,6 +8,10 @@ namespace strided::reduce {
 // x to the NaN record.
 void mark_nans(const Reduction& r, const Buffers& buffers, Stream stream);
 
+// dx = grad * exp(x - out), the gradient of logsumexp. `out` and `grad` are in the accumulator type. It takes up to
+// kMaxRank axes.
+void scaled_softmax(const Reduction& r, const Buffers& buffers, Stream stream);
+
 // Finishes the results, if the pass before left partial ones.
 void merge_partials(const Plan& plan, const Arguments& arguments, Stream stream);
 

@@ -22,10 +22,13 @@ constexpr int kStateBytes = 24;         // the most that a partial result takes
 
 enum class Pass : uint8_t {
   extremum,
+  logsumexp,
   sum,
   marking_sum,  // the NaN record is written in the same pass, where the layout allows
   backward,     // dx from the incoming gradient and the record. An extremum past kMaskLength also needs x and out
 };
+
+constexpr bool is_sum(Pass pass) { return pass == Pass::sum || pass == Pass::marking_sum; }
 
 struct Problem {
   const Reduction& reduction;

@@ -5,6 +5,8 @@
 // An extremum leaves one word per result. Up to 64 elements, it is a mask of the positions that tie. Past that it
 // packs their count, the first and the last, so x is read only between those two, and only if there are more.
 // A word with no ties means a NaN result whose gradient is NaN.
+//
+// An extremum with indices leaves just those, as 64-bit words.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +21,14 @@ namespace strided::reduce {
 
 constexpr int64_t kMaskLength = 64;
 
+// What a record describes.
+enum class Selection : uint8_t {
+  not_nan,       // nansum
+  equal,         // amax and amin: a NaN result equals nothing
+  equal_or_nan,  // max and min: NaNs tie with one another
+  first          // max and min with indices: the first of those
+};
+
 struct Ties {
   int64_t count = 0;
   int64_t first = 0, last = 0;  // bounds on their positions
@@ -27,7 +37,9 @@ struct Ties {
 class TieFormat {
  public:
   TieFormat() = default;
-  explicit TieFormat(int64_t length) : is_mask_(length <= kMaskLength) {
+  explicit TieFormat(int64_t length, Selection selection = Selection::equal)
+      : is_mask_(length <= kMaskLength), is_index_(selection == Selection::first), bytes_(is_index_ ? 8 : 1) {
+    if (is_index_) return;
     while (bytes_ < 8 && int64_t{8} * bytes_ < length) bytes_ *= 2;
     while (length >> count_bits_ != 0) ++count_bits_;
     position_bits_ = (64 - count_bits_) / 2 < count_bits_ ? (64 - count_bits_) / 2 : count_bits_;
@@ -35,6 +47,11 @@ class TieFormat {
 
   int bytes() const { return bytes_; }
   STRIDED_SHARED bool is_mask() const { return is_mask_; }
+
+  STRIDED_SHARED bool is_index() const { return is_index_; }
+
+  // The word that the other functions take for a stored index.
+  STRIDED_SHARED uint64_t from_index(uint64_t index) const { return is_mask_ ? uint64_t{1} << index : index + 1; }
 
   // Past 2^21 elements the positions lose this many low bits.
   STRIDED_SHARED int coarseness() const { return count_bits_ - position_bits_; }
@@ -45,6 +62,7 @@ class TieFormat {
   }
 
   STRIDED_SHARED Ties unpack(uint64_t word) const {
+    if (is_index_) return {1, static_cast<int64_t>(word - 1), static_cast<int64_t>(word - 1)};
     const uint64_t positions = word >> count_bits_;
     const auto first = static_cast<int64_t>(positions & ((uint64_t{1} << position_bits_) - 1));
     const auto last = static_cast<int64_t>(positions >> position_bits_);
@@ -72,7 +90,7 @@ class TieFormat {
   }
 
  private:
-  bool is_mask_ = true;
+  bool is_mask_ = true, is_index_ = false;
   int bytes_ = 1, count_bits_ = 0, position_bits_ = 0;
 };
 
@@ -90,13 +108,6 @@ struct SumOptions {
   bool skips_nan = false;
   bool averages = false;
   bool wide_result = false;  // the result is in the accumulator type
-};
-
-// What a record describes.
-enum class Selection : uint8_t {
-  not_nan,      // nansum
-  equal,        // amax and amin: a NaN result equals nothing
-  equal_or_nan  // max and min: NaNs tie with one another
 };
 
 }  // namespace strided::reduce

@@ -43,7 +43,7 @@ inline bool is_written_scattered(const Reduction& r) {
 // which pays only where writing the results is most of the work.
 inline bool is_plain_sum(const Request& request) {
   const auto& [r, pass] = request.problem;
-  if (!suits_kernels(request) || (pass != Pass::sum && pass != Pass::marking_sum)) return false;
+  if (!suits_kernels(request) || !is_sum(pass)) return false;
   const bool marks = request.baseline != nullptr && request.baseline->marks;
   return !marks || (is_written_scattered(r) && r.length() < kGroup);
 }

@@ -31,7 +31,7 @@ struct Selector {
         out(static_cast<const T*>(b.out)),
         grad(static_cast<const T*>(b.grad)),
         record(b.record),
-        format(r.length()),
+        format(r.length(), kind),
         selection(kind),
         length(r.length()) {}
 
@@ -64,6 +64,7 @@ struct Selector {
   STRIDED_INLINE Entry decode(Entry e) const {
     if constexpr (!kIsComplex<T>) {
       if (by_bits()) return e;
+      if (format.is_index()) return {e.word < length ? format.from_index(e.word) : 0, e.share, false};
       const int64_t count = format.is_mask() ? __popcll(e.word) : format.unpack(e.word).count;
       if (count > 1) e.share = narrow<T>(widen(e.share) / static_cast<Wide<T>>(count));
       if constexpr (!std::is_integral_v<T>) {

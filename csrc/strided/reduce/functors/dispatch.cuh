@@ -12,6 +12,7 @@
 #pragma once
 
 #include "strided/reduce/functors/extremum.cuh"
+#include "strided/reduce/functors/logsumexp.cuh"
 #include "strided/reduce/functors/sum.cuh"
 
 namespace strided::reduce {
@@ -27,18 +28,19 @@ template <class Visit>
 void with_functor(const Plan& plan, const Arguments& a, Visit visit) {
   const Dtype dtype = a.reduction.dtype;
   if (plan.marks) return dispatch_real(dtype, [&](auto zero) { visit(sum_functor<decltype(zero), true>(a)); });
-  if (a.pass != Pass::extremum)
-    return dispatch_floating(dtype, [&](auto zero) { visit(sum_functor<decltype(zero)>(a)); });
-  const TieFormat format(a.reduction.length());
+  if (is_sum(a.pass)) return dispatch_floating(dtype, [&](auto zero) { visit(sum_functor<decltype(zero)>(a)); });
+  if (a.pass == Pass::logsumexp)
+    return dispatch_real(dtype, [&](auto zero) { visit(LogSumExp<decltype(zero)>{a.buffers.out, a.sum.wide_result}); });
+  const TieFormat format(a.reduction.length(), a.selection);
   const auto keeping = [&](auto keeper) {
-    dispatch_ordered(dtype, [&](auto zero) {
+    return [&](auto zero) {
       using T = decltype(zero);
       visit(Extremum<T, decltype(keeper)>{static_cast<T*>(a.buffers.out), a.buffers.record, format,
-                                          Wide<T>(a.sign < 0 ? -1 : 1), a.sign == 0,
-                                          a.selection == Selection::equal_or_nan});
-    });
+                                          Wide<T>(a.sign < 0 ? -1 : 1), a.sign == 0, a.selection != Selection::equal});
+    };
   };
-  format.is_mask() ? keeping(TieMask{}) : keeping(TieRange{});
+  if (format.is_index()) return dispatch_real(dtype, keeping(FirstTie{}));
+  format.is_mask() ? dispatch_ordered(dtype, keeping(TieMask{})) : dispatch_ordered(dtype, keeping(TieRange{}));
 }
 
 }  // namespace strided::reduce

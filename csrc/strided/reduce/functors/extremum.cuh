@@ -53,7 +53,7 @@ STRIDED_INLINE unsigned equal_bits(const Group<T>& values, T target) {
   }
 }
 
-// The two ways to keep ties. `hits` has a bit for each of the elements from `position` on, and is not 0.
+// The ways to keep ties. `hits` has a bit for each of the elements from `position` on, and is not 0.
 struct TieMask {
   uint64_t bits;
 
@@ -79,6 +79,17 @@ struct TieRange {
     *this = {count + other.count, min(first, other.first), max(last, other.last)};
   }
   STRIDED_INLINE uint64_t word(const TieFormat& format) const { return format.pack(count, first, last); }
+};
+
+struct FirstTie {
+  uint32_t first;
+
+  static STRIDED_INLINE FirstTie none() { return {UINT32_MAX}; }
+  STRIDED_INLINE void add(unsigned hits, int64_t position, const TieFormat&) {
+    add({static_cast<uint32_t>(position) + __ffs(hits) - 1});
+  }
+  STRIDED_INLINE void add(const FirstTie& other) { first = min(first, other.first); }
+  STRIDED_INLINE uint64_t word(const TieFormat&) const { return first; }
 };
 
 template <class T, class Keeper>

@@ -77,7 +77,7 @@ Plan plan_forward(const Reduction& r, const Target& target, Pass pass) {
                !has_few_columns(r) && r.length() >= width;
   const auto fits = [&](int columns) { return !r.inner_is_reduced() && r.x_has_vectors(columns); };
   plan.width = plan.marks ? kGroup : column_width(r, fits);
-  if (pass != Pass::extremum && !plan.marks) {
+  if (is_sum(pass) && !plan.marks) {
     if (goes_across(r, plan, target)) return plan_across(r, target);
     plan.order = Order::down_runs;
   }

@@ -57,8 +57,7 @@ std::optional<Plan> make_plan(const Request& request) {
   if (pass == Pass::backward) return has_scraps(r, target) ? std::nullopt : std::optional(plan_backward(r));
   const Axis<5> inner = first(r.axes);
   // Many lines of between one and two groups are mostly partial groups, which a sum can avoid by going down them.
-  const bool ragged =
-      pass != Pass::extremum && r.reduced.size() > 1 && inner.size > kGroup && inner.size < int64_t{2} * kGroup;
+  const bool ragged = is_sum(pass) && r.reduced.size() > 1 && inner.size > kGroup && inner.size < int64_t{2} * kGroup;
   if (inner.stride[X] != 1 || inner.size < kGroup || ragged || columns::is_bound_by_writing(request))
     return std::nullopt;
   return plan_forward(r, target, pass);
