@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
 
 import torch
@@ -46,7 +46,7 @@ def slowdowns(workload: Workload, settings: list[str]) -> list[float]:
 
 
 def ablate(workloads: list[Workload], settings: list[str], timed: bool) -> dict[str, list[str]]:
-    """For each setting: the problems changed, the loss in their family's geometric mean, and the worst loss."""
+    """For each setting: the problems changed, the most that a family's geometric mean loses, and the worst loss."""
     losses: dict[str, list[tuple[float, Workload]]] = {setting: [] for setting in settings}
     for workload in workloads:
         changed = changed_by(workload, settings)
@@ -58,9 +58,10 @@ def ablate(workloads: list[Workload], settings: list[str], timed: bool) -> dict[
     sizes = Counter(workload.family for workload in workloads)
     cells = {}
     for setting, found in losses.items():
-        family = setting[1:].split(".")[0].removesuffix("_grad")
-        ratios = [ratio for ratio, workload in found if workload.family == family]
-        mean = math.exp(sum(map(math.log, ratios)) / max(sizes[family], 1))
+        logs: dict[str, float] = defaultdict(float)
+        for ratio, workload in found:
+            logs[workload.family] += math.log(ratio)
+        mean = max((math.exp(total / sizes[family]) for family, total in logs.items()), default=1)
         worst = max((ratio for ratio, _ in found), default=1)
         shown = ("needed" if math.isinf(ratio) else f"{ratio - 1:+.1%}" if timed else "" for ratio in (mean, worst))
         cells[setting] = [str(len(found)), *shown]

@@ -84,6 +84,7 @@ SOLVES = [
     ((601, 601), (601, 1)),
     ((300, 300), (300, 1100)),
 ]
+FACTORED = [(701, 3), (301, 7), (19, 16), (290, 27), (9, 40), (3, 100), (2, 150)]
 WIDE = [w.F32, w.F64, torch.complex64, torch.complex128]
 
 
@@ -101,6 +102,12 @@ def _problems(family: str) -> Iterator[w.Workload]:
             yield w.reduction(f"{dtype} {op} {shape} over {dim}", op, shape, dim, dtype)
     if family == "solve":
         yield from (w.solve(f"{dtype} {a} \\ {b}", a, b, dtype) for (a, b), dtype in itertools.product(SOLVES, WIDE))
+    if family == "factor":
+        for (batch, n), dtype in itertools.product(FACTORED, WIDE):
+            name = f"{dtype} {batch} of order {n}"
+            yield w.cholesky(f"cholesky {name}", batch, n, dtype)
+            yield w.cholesky_solve(f"cholesky_solve {name}", (batch, n, n), (batch, n, 9), dtype)
+            yield from (w.pivoted(f"{columns} columns {name}", batch, n, dtype, columns) for columns in (0, 5))
 
 
 def _laid_out(problem: w.Workload, layout: str) -> w.Workload:

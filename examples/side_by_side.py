@@ -40,3 +40,19 @@ def _train(name: str, namespace: Any, build: Build, steps: int, rate: float, lab
 def train_both(build: Build, stock: Any, steps: int, rate: float, label: str = "loss") -> None:
     _train("torch", stock, build, steps, rate, label)
     _train("torchops", torchops, build, steps, rate, label)
+
+
+def check_against(build: Build, stock: Any, tolerance: float) -> None:
+    """Exits with an error unless the first loss and each of its gradients are near stock's, relative to their norms."""
+
+    def results(namespace: Any) -> list[Tensor]:
+        torch.manual_seed(0)
+        parameters, loss = build(namespace)
+        value = loss()
+        return [t.detach().double() for t in (value, *torch.autograd.grad(value, list(parameters)))]
+
+    pairs = zip(results(torchops), results(stock), strict=True)
+    worst = torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in pairs]).max().item()
+    if not worst <= tolerance:
+        raise SystemExit(f"torchops differs from torch by {worst:.1e}")
+    print(f"torchops agrees with torch to {worst:.1e}")

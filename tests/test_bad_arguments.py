@@ -17,6 +17,14 @@ def good_calls(device):
     short = ops._reduce_with_record(t(2, 5), [1], False, 3, [5, 1], 2, None)[1]
     bits = ops._reduce_with_record(x, [1], False, 0, [70, 1], 18, None)[1]
     half = torch.bfloat16
+    # On a GPU, a target out of range ends the CUDA context, as it does in torch.
+    tokens = [t(3, 4), t(5, 4), torch.ones(3, device=device).long()]
+    token_calls = [
+        ("linear_cross_entropy", tokens),
+        ("linear_cross_entropy_grad", [*tokens, t()]),
+        ("_token_losses", [*tokens, t(5), t(5), t(3), -100, 0.1, [True] * 3]),
+        ("_flat_cross_entropy", [*tokens, t(5), t(5), "sum", -100, 0.1, torch.float32, torch.float32]),
+    ]
     return [
         *((name, [*(t(*shape) for shape in shapes), *rest]) for name, (shapes, rest) in REGISTERED.items()),
         ("_matmul_grad", [t(2, 3, 4), t(4, 5), t(2, 3, 5), [2, 3, 4], [12, 4, 1], [4, 5], [5, 1], False, False, 1]),
@@ -38,12 +46,16 @@ def good_calls(device):
         ),
         ("_decide_compiled", [t(2, 3, 4).to("meta"), t(4, 5).to("meta"), False, torch.device(device)]),
         ("_decide_compiled_sum", [t(2, 1, 4).to("meta"), t(1, 5, 4).to("meta"), [2], torch.device(device)]),
+        *((name, [torch.eye(3, device=device).repeat(2, 1, 1)]) for name in ("cholesky", "cholesky_ex")),
+        ("matmul_max_grad", [t(3, 4), t(2, 4, 5), torch.ones(2, 3, device=device).long(), t(2, 3)]),
+        *(token_calls if device == "cpu" else ()),
         ("max_with_indices_grad", [t(2), torch.tensor([69, 3], device=device), [2, 70], 1, False]),
     ]
 
 
 def spoiled(value):
     if isinstance(value, Tensor):
+        value = torch.atleast_1d(value)
         noise = torch.randint(256, value.shape, device=value.device).to(value.dtype)
         odd = value.new_zeros(value.numel() + 1)[1:].view(value.shape)
         shapes = [
@@ -82,6 +94,7 @@ def test_every_operator_that_takes_tensors_is_listed():
         "einsum",
         "einsum_grad",
         "_einsum_path",
+        "_einsum_max",
         "_decide_compiled_einsum",
         "min_with_indices_grad",
     }

@@ -133,6 +133,8 @@ def test_training_examples_learn_alike(example):
     ("arguments", "expected"),
     [
         (["examples/training_step.py"], "ms a step"),
+        (["examples/kalman_filter.py"], "agrees with torch"),
+        (["examples/late_interaction.py"], "agrees with torch"),
         (["examples/drop_in.py", "mixture", "late_interaction"], "relative difference in what the step returns"),
         (
             [
@@ -154,3 +156,8 @@ def test_examples_that_check_themselves(arguments, expected):
 def test_the_readmes_example():
     code = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
     assert "backward  dy" in python("-c", code)
+
+
+def test_the_language_model_example():
+    pytest.importorskip("transformers")
+    assert "agrees with torch" in python("examples/language_model.py")

@@ -11,6 +11,7 @@ from oracle import with_gradients
 from torch.autograd import gradcheck, gradgradcheck
 
 import torchops
+from torchops._fused import stock_linear_cross_entropy, stock_matmul_max
 
 ops = torch.ops.torchops
 
@@ -30,6 +31,18 @@ def solving(solve, **options):
     return lambda a, b: solve(
         a + 5 * torch.eye(a.shape[-1], device=a.device), b.float() if b.itemsize == 2 else b, **options
     )
+
+
+def definite(function):
+    return lambda a, *rest: function(a + a.mH + 20 * torch.eye(a.shape[-1], device=a.device, dtype=a.dtype), *rest)
+
+
+def token_loss(function):
+    def loss(x, w, b):
+        target = torch.arange(x.shape[1], device=x.device).expand(x.shape[:2])
+        return function(x, w, target, linear_bias=b, ignore_index=1, label_smoothing=0.2)
+
+    return loss
 
 
 CASES = {
@@ -65,6 +78,31 @@ CASES = {
     "max": Case(torchops.max, torch.max, [(3, 4)], complex=False),
     "min_indexed": Case(lambda x: torchops.min(x, 1).values, lambda x: x.min(1).values, [(2, 3, 4)], complex=False),
     "logsumexp": Case(lambda x: torchops.logsumexp(x, (0, 2)), lambda x: x.logsumexp((0, 2)), [(2, 3, 4)]),
+    "cholesky": Case(
+        *(definite(lambda a, s=s: s.cholesky_ex(a, upper=True).L) for s in (torchops, torch.linalg)), [(2, 3, 3)]
+    ),
+    "cholesky_solve": Case(
+        *(definite(lambda a, b, s=s: s.cholesky_solve(b, a.tril())) for s in (torchops, torch)),
+        [(2, 1, 3, 3), (2, 3, 2)],
+    ),
+    "inv": Case(*(definite(lambda a, s=s: s.inv_ex(a)[0]) for s in (torchops, torch.linalg)), [(2, 3, 3)]),
+    "solve_ex": Case(
+        *(definite(lambda a, b, s=s: s.solve_ex(a, b)[0]) for s in (torchops, torch.linalg)),
+        [(2, 1, 3, 3), (2, 2, 3, 4)],
+    ),
+    "matmul_max": Case(
+        *(
+            lambda x, y, f=f: f(x, y, mask=y.detach()[:, :1] > -1)[0].clamp_min(-9)
+            for f in (torchops.matmul_max, stock_matmul_max)
+        ),
+        [(2, 1, 3, 4), (2, 4, 5)],
+        complex=False,
+    ),
+    "linear_cross_entropy": Case(
+        *map(token_loss, (torchops.linear_cross_entropy, stock_linear_cross_entropy)),
+        [(2, 3, 4), (5, 4), (5,)],
+        complex=False,
+    ),
     "solve": Case(
         solving(torchops.solve_triangular, upper=True),
         solving(torch.linalg.solve_triangular, upper=True),
@@ -76,6 +114,7 @@ CASES = {
         [(3, 3), (2, 2, 3)],
     ),
 }
+FACTORING = [CASES[name] for name in ("cholesky", "cholesky_solve", "inv", "solve_ex")]
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 # Operators by their registered names: tensor shapes, then the other arguments.
@@ -99,6 +138,14 @@ REGISTERED = {
     **dict.fromkeys(["logsumexp", "_logsumexp"], ([(2, 70, 4)], ([1],))),
     "logsumexp_grad": ([(2, 3, 4), (2, 4), (2, 4)], ([1],)),
     "_multiply_sum": ([(2, 3, 1, 4), (5, 4)], ([3], False, torch.float32)),
+    "cholesky_grad": ([(2, 3, 3), (2, 3, 3)], ()),
+    "cholesky_solve": ([(2, 3, 2), (2, 1, 3, 3)], (True,)),
+    **dict.fromkeys(["cholesky_solve_grad", "solve_grad"], ([(2, 1, 3, 3), (2, 2, 3, 2), (2, 2, 3, 2)], ())),
+    **dict.fromkeys(["inv", "inv_ex"], ([(2, 3, 3)], ())),
+    "inv_grad": ([(2, 3, 3), (2, 3, 3)], ()),
+    **dict.fromkeys(["solve", "solve_ex"], ([(2, 3, 3), (2, 3)], ())),
+    "_solve": ([(2, 1, 3, 3), (2, 3, 2)], (False,)),
+    "matmul_max": ([(2, 1, 3, 4), (2, 4, 5)], ()),
     "nansum_grad": ([(2, 3, 4), (2, 4)], ([1],)),
     **dict.fromkeys(["max_grad", "min_grad"], ([(2, 3, 4), (2, 4), (2, 4)], ([1],))),
 }
@@ -169,6 +216,8 @@ def test_compile_with_dynamic_shapes(device):
 @pytest.mark.parametrize("given", [torch.float32, torch.bfloat16], ids=str)
 def test_autocast(device, case, dtype, given):
     inputs = case.inputs(device, given)
+    if case in FACTORING and given != torch.float32 and (device == "cuda" or case is CASES["solve_ex"]):
+        pytest.skip("torch takes no half types here")
 
     def run(f):
         with torch.autocast(device, dtype):

@@ -30,6 +30,12 @@ DIRECT = {
     "nn.functional.linear": torchops.linear,
     "linalg.solve_triangular": torchops.solve_triangular,
     "triangular_solve": legacy_solve,
+    "cholesky_solve": torchops.cholesky_solve,
+    **{
+        f"linalg.{name}{form}": getattr(torchops, name + form)
+        for name in ("cholesky", "inv", "solve")
+        for form in ("", "_ex")
+    },
 }
 INFOS = [info for info in op_db if info.name in DIRECT and info.variant_test_name != "binary"]
 

@@ -4,6 +4,8 @@ from torchops import _compile, _flops, distributed  # noqa: F401
 from torchops._compare import compare
 from torchops._einsum import einsum
 from torchops._explain import Explanation, Step, explain
+from torchops._fused import linear_cross_entropy, matmul_max
+from torchops._linalg import cholesky, cholesky_ex, cholesky_solve, inv, inv_ex, solve, solve_ex
 from torchops._override import disable, enable, override
 from torchops._products import addmm, baddbmm, bmm, linear, matmul, mm
 from torchops._reductions import amax, amin, logsumexp, max, mean, min, nansum, sum
@@ -21,15 +23,22 @@ __all__ = [
     "amin",
     "baddbmm",
     "bmm",
+    "cholesky",
+    "cholesky_ex",
+    "cholesky_solve",
     "compare",
     "disable",
     "distributed",
     "einsum",
     "enable",
     "explain",
+    "inv",
+    "inv_ex",
     "linear",
+    "linear_cross_entropy",
     "logsumexp",
     "matmul",
+    "matmul_max",
     "max",
     "mean",
     "min",
@@ -37,6 +46,8 @@ __all__ = [
     "nansum",
     "override",
     "routes",
+    "solve",
+    "solve_ex",
     "solve_triangular",
     "sum",
 ]

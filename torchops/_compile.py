@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torchops._library import BUILD
 from torchops._log import log_compiled
 from torchops._override import selected
-from torchops._rewrites import REWRITES, Rewrite, is_plain, value_of
+from torchops._rewrites import REWRITES
+from torchops._rewrites.nodes import Rewrite, is_plain, value_of
 
 _BY_SPELLING: dict[Any, Rewrite] = {spelling: rewrite for rewrite in REWRITES for spelling in rewrite.spellings}
 

@@ -48,3 +48,21 @@ def _gradients(x: Shape | None, y: Shape | None, grad: Shape, x_sizes: Shape, *r
 def _affine_gradients(x: Shape, y: Shape, grad: Shape, *rest: Any, **options: Any) -> int:
     transpose_x = rest[2]
     return 2 * _product(x, grad, transpose_x)
+
+
+@register_flop_formula(ops.matmul_max)
+def _scores(x: Shape, y: Shape, *rest: Any, out_shape: Sequence[Shape], **options: Any) -> int:
+    return _product(x, out_shape[0]) * y[-1]
+
+
+@register_flop_formula(ops.matmul_max_grad)
+def _chosen_rows(
+    x: Shape, y: Shape, indices: Shape, grad: Shape, output_mask: Sequence[bool] = (True, True), **options: Any
+) -> int:
+    return sum(output_mask) * _product(x, grad)
+
+
+@register_flop_formula(ops._token_losses)
+def _token_losses(x: Shape, weights: Shape, *rest: Any, **options: Any) -> int:
+    wanted = rest[-1]
+    return (1 + wanted[0] + wanted[1]) * _product(x, (x[0], weights[0]))

@@ -15,15 +15,19 @@ from torch.profiler import ProfilerActivity, profile
 Step = Callable[[], Any]
 
 
+def is_differentiable(t: Tensor) -> bool:
+    return t.is_floating_point() or t.is_complex()
+
+
 def training_step(
     forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
 ) -> Callable[[], tuple[Tensor, ...]]:
-    """Forward and backward: returns the result and the gradient of every input."""
+    """Forward and backward: returns the result and the gradient of every input that has one."""
 
     def step() -> tuple[Tensor, ...]:
-        leaves = [t.detach().requires_grad_() for t in inputs]
+        leaves = [t.detach().requires_grad_(is_differentiable(t)) for t in inputs]
         out = forward(*leaves)
-        return (out.detach(), *torch.autograd.grad(out, leaves, grad))
+        return (out.detach(), *torch.autograd.grad(out, list(filter(is_differentiable, leaves)), grad))
 
     return step
 

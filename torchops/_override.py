@@ -11,12 +11,14 @@ from torchops._library import ops
 
 _PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum")
 _REDUCTIONS = ("sum", "mean", "nansum", "amax", "amin", "max", "min", "logsumexp")
-_SOLVES = ("solve_triangular", "triangular_solve")
+_SOLVES = ("solve_triangular", "triangular_solve", "cholesky", "cholesky_solve", "inv", "solve")
+_FUSED = ("matmul_max", "linear_cross_entropy")
 _NAMES: dict[str, tuple[str, ...]] = {
     "products": _PRODUCTS,
     "reductions": _REDUCTIONS,
     "solves": _SOLVES,
-    **{name: (name,) for name in (*_PRODUCTS, *_REDUCTIONS, *_SOLVES)},
+    "fused": _FUSED,
+    **{name: (name,) for name in (*_PRODUCTS, *_REDUCTIONS, *_SOLVES, *_FUSED)},
 }
 
 Only = str | Iterable[str] | None
@@ -65,11 +67,11 @@ def selected() -> tuple[str, ...]:
 
 
 def override(only: Only = None) -> _Scope:
-    """Reroutes torch's products, reductions and triangular solves, wherever torchops has something to gain.
+    """Reroutes torch's products, reductions, solves and factorisations, wherever torchops has something to gain.
 
     Use it as `with torchops.override():` or `@torchops.override()`. It acts on every thread of the process, and on
-    what `torch.compile` compiles meanwhile. `only` names operators, or the families "products", "reductions" and
-    "solves"; `only=()` switches it off for a block.
+    what `torch.compile` compiles meanwhile. `only` names operators, or the families "products", "reductions",
+    "solves" and "fused"; `only=()` switches it off for a block.
     """
     return _Scope(_listed(only))
 

@@ -14,9 +14,11 @@ from torchops._measure import Step, profiled
 _COVERED = {
     *(f"aten::{name}" for name in ("matmul", "linear", "mm", "bmm", "addmm", "baddbmm", "einsum")),
     *(f"aten::{name}" for name in ("sum", "mean", "nansum", "amax", "amin", "logsumexp")),
-    *(f"aten::{name}" for name in ("linalg_solve_triangular", "triangular_solve")),
+    *(f"aten::{name}" for name in ("linalg_solve_triangular", "triangular_solve", "cholesky_solve")),
+    *(f"aten::linalg_{name}_ex" for name in ("cholesky", "inv", "solve")),
     *(f"{name}Backward0" for name in ("Amax", "Amin", "Max", "Min", "Nansum", "Mean", "Logsumexp")),
-    *(f"{name}Backward0" for name in ("LinalgSolveTriangular", "TriangularSolve")),
+    *(f"{name}Backward0" for name in ("LinalgSolveTriangular", "TriangularSolve", "CholeskySolve")),
+    *(f"Linalg{name}ExBackward0" for name in ("Cholesky", "Inv", "Solve")),
     *("MaxBackward1", "MinBackward1", "MeanBackward1"),
 }
 

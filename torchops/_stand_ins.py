@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torchops._measure import is_differentiable
+
 # Autocast passes meta tensors by, so the casts that bear on products are made here.
 _AUTOCAST = {"matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm", "linear", "einsum"}
+_AUTOCAST |= {"matmul_max.default", "linear_cross_entropy.default"}
 _AUTOCAST |= {"conv1d", "conv2d", "conv3d", "scaled_dot_product_attention", "multi_head_attention_forward"}
 
 
@@ -38,8 +41,9 @@ class StandIns(TorchFunctionMode):
                 view = meta_tensor(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
                 view = view.conj() if tensor.is_conj() else view
                 view = view._neg_view() if tensor.is_neg() else view
-                differentiable = tensor.is_floating_point() or tensor.is_complex()
-                view = view.detach().requires_grad_(tensor.requires_grad or (differentiate and differentiable))
+                view = view.detach().requires_grad_(
+                    tensor.requires_grad or (differentiate and is_differentiable(tensor))
+                )
             self._made[id(tensor)] = self._made[id(view)] = tensor, view
         return self._made[id(tensor)][1]
 

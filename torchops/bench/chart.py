@@ -19,7 +19,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     for axes, (family, rows) in zip(figure.subplots(1, len(families), squeeze=False)[0], families.items(), strict=True):
         for place, (side, (label, colour)) in enumerate(SIDES.items()):
             if side in rows[0]:
-                shares = [100 * row["floor"] / row[side] for row in rows]
+                shares = [100 * row["floor"] / row[side] if side in row else 0 for row in rows]
                 bars = axes.barh(
                     [i + 0.27 * (place - 1) for i in range(len(rows))], shares, 0.27, label=label, color=colour
                 )

@@ -18,7 +18,7 @@ from torchops.bench.timing import Ceilings, measure
 from torchops.bench.workloads import WORKLOADS
 
 FORMAT_VERSION = 1
-COLUMNS = ("floor", "eager", "compile", "einsum", "ours", "eager_mb", "ours_mb")
+COLUMNS = ("floor", "eager", "compile", "einsum", "peer", "ours", "eager_mb", "ours_mb")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _summarise(rows: list[dict[str, Any]]) -> None:
     for family in dict.fromkeys(row["family"] for row in rows):
-        for base in ("eager", "compile", "einsum", "floor"):
+        for base in ("eager", "compile", "einsum", "peer", "floor"):
             if ratios := [row[base] / row["ours"] for row in rows if row["family"] == family and base in row]:
                 mean, slower = statistics.geometric_mean(ratios), sum(ratio < 0.9 for ratio in ratios)
                 losses = "" if base == "floor" else f", {slower} of {len(ratios)} under 0.9"

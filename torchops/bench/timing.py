@@ -14,12 +14,16 @@ import torch
 from torch import Tensor
 
 import torchops
-from torchops._measure import Step, peak_bytes, training_step
+from torchops._fused import stock_linear_cross_entropy, stock_matmul_max
+from torchops._measure import Step, is_differentiable, peak_bytes, training_step
+from torchops.bench.peers import peer_of
 from torchops.bench.workloads import Workload
 
 STOCK = SimpleNamespace(
-    solve_triangular=torch.linalg.solve_triangular,
-    **{op: getattr(torch, op) for op in ("matmul", "addmm", "baddbmm", "einsum")},
+    matmul_max=stock_matmul_max,
+    linear_cross_entropy=stock_linear_cross_entropy,
+    **{op: getattr(torch.linalg, op) for op in ("solve_triangular", "cholesky_ex", "inv_ex", "solve_ex")},
+    **{op: getattr(torch, op) for op in ("matmul", "addmm", "baddbmm", "einsum", "cholesky_solve")},
     **{op: getattr(torch, op) for op in ("sum", "mean", "amax", "amin", "max", "min", "nansum", "logsumexp")},
 )
 # Today's workaround for a broadcast product: einsum folds the broadcast axes where matmul expands them.
@@ -50,10 +54,10 @@ def _capture(step: Step) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def in_turns(steps: Sequence[Step], milliseconds: float) -> list[float]:
+def in_turns(steps: Sequence[Step], milliseconds: float, uncaptured: Sequence[Step] = ()) -> list[float]:
     """Each step's median GPU time in microseconds, replayed in turn from CUDA graphs with the L2 cache flushed."""
     torch.cuda.empty_cache()  # or the memory of earlier graphs is never given back
-    graphs = [_capture(step) for step in steps]
+    graphs = [step if step in uncaptured else _capture(step).replay for step in steps]
     flush = torch.empty(2**26, dtype=torch.int32, device="cuda")
 
     def replay(times: int) -> list[float]:
@@ -61,7 +65,7 @@ def in_turns(steps: Sequence[Step], milliseconds: float) -> list[float]:
         for (start, end), graph in zip(events, cycle(graphs)):
             flush.zero_()
             start.record()
-            graph.replay()
+            graph()
             end.record()
         torch.cuda.synchronize()
         elapsed = [start.elapsed_time(end) for start, end in events]
@@ -91,7 +95,7 @@ class Ceilings:
 
 
 def _widened(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [t.to(torch.promote_types(t.dtype, torch.float64)) for t in tensors]
+    return [t.to(torch.promote_types(t.dtype, torch.float64)) if is_differentiable(t) else t for t in tensors]
 
 
 def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds: float = 60) -> dict[str, Any]:
@@ -101,12 +105,14 @@ def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds
     stock, ours = partial(workload.call, STOCK), partial(workload.call, torchops)
     grad = torch.randn_like(stock(*inputs))
     moved, flops = workload.cost(inputs, grad)
-    floor = max(moved / ceilings.bandwidth, flops / ceilings.rates[grad.dtype])
+    floor = max(moved / ceilings.bandwidth, flops / ceilings.rates[inputs[0].dtype])
 
     steps = {"eager": training_step(stock, inputs, grad), "ours": training_step(ours, inputs, grad)}
     if workload.family == "matmul" and len({t.shape[:-2] for t in inputs}) > 1:
         steps["einsum"] = training_step(partial(workload.call, EINSUM), inputs, grad)
-    if compiled:
+    if peer := peer_of(workload):
+        steps["peer"] = training_step(peer, inputs, torch.randn_like(peer(*inputs)))
+    if compiled and workload.compiles:
         torch.compiler.reset()
         steps["compile"] = training_step(torch.compile(stock, dynamic=False), inputs, grad)
     pairs = zip(steps["ours"](), training_step(stock, _widened(inputs), *_widened([grad]))(), strict=True)
@@ -118,9 +124,16 @@ def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds
         .item()
     )
     row: dict[str, Any] = {"family": workload.family, "name": workload.name, "floor": floor, "error": error}
-    row["correct"] = error <= TOLERANCE[grad.dtype]
-    # A busy GPU soon lowers its clock, so the sides take turns, one step each.
-    row.update(zip(steps, in_turns(list(steps.values()), milliseconds), strict=True))
+    row["correct"] = error <= TOLERANCE[inputs[0].dtype]
+    # A busy GPU soon lowers its clock, so the sides take turns, one step each. Liger and some of torch's factorisations
+    # cannot be captured, but they take over a millisecond, so their launches matter little.
+    uncaptured = [
+        step
+        for side, step in steps.items()
+        if (workload.family == "factor" and side != "ours")
+        or (side, workload.fuses) == ("peer", "linear_cross_entropy")
+    ]
+    row.update(zip(steps, in_turns(list(steps.values()), milliseconds, uncaptured), strict=True))
     # Autograd's own thread can let go of one side's gradients only after the next side has begun.
     with torch.autograd.set_multithreading_enabled(False):
         for side, step in steps.items():

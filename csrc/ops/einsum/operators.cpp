@@ -127,14 +127,6 @@ struct MultiplySum {
   }
 };
 
-// Autograd and tracers see the operators that it calls.
-template <class Op>
-void define_decomposed(torch::Library& library, const char* signature) {
-  library.def((std::string(Op::name) + signature).c_str(), {at::Tag::pt2_compliant_tag});
-  for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd, c10::DispatchKey::FuncTorchBatchedDecomposition})
-    library.impl(Op::name, torch::dispatch(key, TORCH_FN(Op::kernel)));
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {

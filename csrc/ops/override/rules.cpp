@@ -6,6 +6,7 @@
 #include <ATen/native/Resize.h>
 
 #include "ops/override/products.h"
+#include "ops/override/solves.h"
 #include "ops/reductions/records.h"
 #include "ops/support/planning.h"
 
@@ -14,16 +15,10 @@ namespace {
 
 using torch::jit::Stack;
 
-// Runs the operator of ours that has this name on the stack.
-template <const char* kName>
-void call_ours(Stack& stack) {
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(c10::str("torchops::", kName).c_str(), "");
-  op.callBoxed(stack);
-}
-
 constexpr char kSum[] = "sum", kMean[] = "mean", kNansum[] = "nansum", kAmax[] = "amax", kAmin[] = "amin",
                kMax[] = "max", kMin[] = "min", kIndexedMax[] = "max_with_indices", kIndexedMin[] = "min_with_indices",
-               kLogSumExp[] = "logsumexp", kSolve[] = "triangular_solve";
+               kLogSumExp[] = "logsumexp", kCholesky[] = "cholesky_ex", kCholeskySolve[] = "cholesky_solve",
+               kInverse[] = "inv_ex", kSolve[] = "solve_ex";
 
 // Products.
 
@@ -186,33 +181,6 @@ void run_reduction(Stack& stack) {
   call_ours<kName>(stack);
 }
 
-// Solves.
-
-Verdict decide_solve(const Tensor& a, const Tensor& b, bool left) {
-  if (a.dim() < 2 || b.dim() < 2 || a.dtype() != b.dtype() || a.element_size() == 2) return kInvalid;
-  const bool fits = a.size(-1) == a.size(-2) && a.size(-1) == b.size(left ? -2 : -1) &&
-                    broadcast_sizes(a.sym_sizes().slice(0, a.dim() - 2), b.sym_sizes().slice(0, b.dim() - 2));
-  return fits ? Verdict{true, "solves are always taken"} : kInvalid;
-}
-
-// From (a, b, upper, left, unit).
-Verdict decide_linalg_solve(Arguments a) { return decide_solve(a[0].toTensor(), a[1].toTensor(), a[3].toBool()); }
-void run_linalg_solve(Stack& stack) {
-  stack = {stack[0], stack[1], stack[2], false, stack[4], stack[3]};
-  call_ours<kSolve>(stack);
-}
-
-// From (b, a, upper, transpose, unit). It also returns a copy of the matrices, broadcast and stored by columns.
-Verdict decide_legacy_solve(Arguments a) { return decide_solve(a[1].toTensor(), a[0].toTensor(), true); }
-void run_legacy_solve(Stack& stack) {
-  const Tensor a = stack[1].toTensor();
-  stack = {a, stack[0], stack[2], stack[3], stack[4], true};
-  call_ours<kSolve>(stack);
-  at::DimVector sizes(stack[0].toTensor().sizes());
-  sizes.back() = a.size(-1);
-  stack.emplace_back(a.expand(sizes).mT().clone(at::MemoryFormat::Contiguous).mT());
-}
-
 // Newer versions of torch have no named tensors.
 template <class T>
 auto has_names(const T& t, int /*preferred*/) -> decltype(t.has_names()) {
@@ -262,8 +230,14 @@ const std::array<Rule, kRuleCount> kRules{{
     {"max", "max", "dim", Keys::both, decide_indexed, call_ours<kIndexedMax>},
     {"min", "min", "dim", Keys::both, decide_indexed, call_ours<kIndexedMin>},
     {"logsumexp", "logsumexp", "", Keys::autograd, decide_logsumexp, call_ours<kLogSumExp>},
-    {"solve_triangular", "linalg_solve_triangular", "", Keys::both, decide_linalg_solve, run_linalg_solve},
-    {"triangular_solve", "triangular_solve", "", Keys::both, decide_legacy_solve, run_legacy_solve},
+    {"solve_triangular", "linalg_solve_triangular", "", Keys::both, decide_solve_triangular, run_solve_triangular},
+    {"triangular_solve", "triangular_solve", "", Keys::both, decide_triangular_solve, run_triangular_solve},
+    // The forms that raise call these.
+    {"cholesky", "linalg_cholesky_ex", "", Keys::both, decide_cholesky, call_ours<kCholesky>},
+    {"cholesky_solve", "cholesky_solve", "", Keys::autograd, decide_cholesky_solve, call_ours<kCholeskySolve>},
+    {"cholesky_solve", "_cholesky_solve_helper", "", Keys::cuda, decide_cholesky_solve, call_ours<kCholeskySolve>},
+    {"inv", "linalg_inv_ex", "", Keys::both, decide_inverse, call_ours<kInverse>},
+    {"solve", "linalg_solve_ex", "", Keys::composite, decide_solve, call_ours<kSolve>},
 }};
 
 bool is_differentiated(const Tensor& t) {

@@ -1,6 +1,7 @@
 // Which ATen operators the override takes over, when, and with what.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/ivalue.h>
 #include <ATen/core/stack.h>
 
@@ -38,7 +39,14 @@ struct Rule {
   void (*run)(torch::jit::Stack&);
 };
 
-constexpr size_t kRuleCount = 29;
+// Runs the operator of ours that has this name on the stack.
+template <const char* kName>
+void call_ours(torch::jit::Stack& stack) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(c10::str("torchops::", kName).c_str(), "");
+  op.callBoxed(stack);
+}
+
+constexpr size_t kRuleCount = 34;
 extern const std::array<Rule, kRuleCount> kRules;
 
 // False also inside the kernel of another operator, such as logsumexp, whose own backward will be used.

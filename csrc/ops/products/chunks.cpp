@@ -129,7 +129,9 @@ int64_t rounded_length(int64_t length) {
 // The fastest cut that keeps within the budget. Nothing if the whole does, or if no cut can.
 std::optional<Cut> search(Multiplications products, int64_t budget, const Target& target) {
   const Expense whole = expense_of(products, target);
-  if (whole.scratch_bytes <= budget) return std::nullopt;
+  // Arithmetic is most of such a product, and chunks of so few tiles would leave much of each last wave idle.
+  const bool few_tiles = whole.least_extent >= 1024 && whole.scratch_bytes <= 2 * kBudgetFloor;
+  if (whole.scratch_bytes <= budget || few_tiles) return std::nullopt;
   std::optional<Cut> best;
   const Multiplication& m = products[0];
   for (int64_t axis = 0; axis < kFirstBatch + std::max({m.a.batch_rank(), m.b.batch_rank(), m.c.batch_rank()});

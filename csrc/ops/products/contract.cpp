@@ -212,6 +212,7 @@ Expense expense_of(Multiplications products, const Target& target) {
     shared.turn_to(products, i);
     const Plan& plan = *schedule_of(products[i], target, shared.sharing).plan;
     expense.microseconds += plan.microseconds;
+    expense.least_extent = std::min({expense.least_extent, count(plan.core.m), count(plan.core.n), count(plan.core.k)});
     expense.scratch_bytes =
         std::max(expense.scratch_bytes, scratch_bytes(plan, A) + scratch_bytes(plan, B) + scratch_bytes(plan, C));
     shared.leave(plan);

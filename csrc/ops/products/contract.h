@@ -62,7 +62,8 @@ double price_chunks(Multiplications products, const strided::Target& target);
 void contract_whole(Multiplications products);
 struct Expense {
   double microseconds = 0;
-  int64_t scratch_bytes = 0;  // at the peak
+  int64_t scratch_bytes = 0;         // at the peak
+  int64_t least_extent = INT64_MAX;  // of M, N and K
 };
 Expense expense_of(Multiplications products, const strided::Target& target);
 

@@ -1,4 +1,6 @@
 // max and min along an axis, with their indices, and their public gradients.
+#include <ATen/ops/arange.h>
+
 #include "ops/reductions/records.h"
 
 namespace torchops {
@@ -41,7 +43,12 @@ struct IndexedGrad {
 
   static Tensor stock(const Tensor& g, const Tensor& indices, Sizes sizes, int64_t dim, bool keepdim) {
     const Dims dims = checked(g, indices, sizes, dim, keepdim);
-    return g.new_zeros_symint(sizes).scatter(dim, dims.unsqueeze(indices), dims.unsqueeze(g));
+    // An index that is out of range selects nothing, where `scatter` would end the CUDA context.
+    SizeVector along(sizes.size(), 1);
+    if (!sizes.empty()) along[dims.list()[0]] = dims.length();
+    const Tensor places = at::arange(at::Scalar(dims.length()), at::TensorOptions(at::kLong).device(g.device()));
+    return at::where(places.view_symint(along).eq(dims.unsqueeze(indices)), dims.unsqueeze(g), g.new_zeros({}))
+        .contiguous();
   }
 
   static constexpr auto record = stock;

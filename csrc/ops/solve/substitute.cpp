@@ -25,38 +25,6 @@ namespace {
 using namespace strided;
 using namespace strided::trsm;
 
-System describe_systems(const Systems& t) {
-  const at::Tensor& full = t.x.defined() ? t.x : t.y;
-  // A solution that is not kept is planned as if it were laid out like y.
-  const at::Tensor* tensors[] = {&t.m, &t.b, &full, &t.y, &t.dm};
-  const auto axis = [&](int64_t back, int64_t size, std::initializer_list<int> operands) {
-    Axis<5> result{size, {}};
-    for (const int i : operands) {
-      const at::Tensor& tensor = *tensors[i];
-      if (tensor.defined() && back <= tensor.dim() && tensor.size(-back) != 1) result.stride[i] = tensor.stride(-back);
-    }
-    return result;
-  };
-  System s{*engine_type(full.scalar_type()),
-           axis(2, t.m.size(-1), {M, B, X, Y, DM}),
-           axis(1, t.m.size(-1), {M, DM}),
-           {axis(1, full.size(-1), {B, X, Y})},
-           {},
-           t.upper,
-           t.unit,
-           t.conj,
-           t.dm.defined()};
-  for (int64_t back = 3; back <= full.dim(); ++back) {
-    const Axis<5> outer = axis(back, full.size(-back), {M, B, X, Y, DM});
-    (outer.stride[M] == 0 && outer.stride[DM] == 0 ? s.columns : s.batch).push_back(outer);
-  }
-  return s;
-}
-
-Buffers buffers_of(const Systems& t) {
-  return {t.m.const_data_ptr(), t.b.const_data_ptr(), address(t.x), address(t.y), address(t.dm)};
-}
-
 void execute_vendor(const Systems& t, const System& s) {
   // trsm solves in place, on dense matrices that are stored by columns.
   const at::Tensor m = raw_view(t.m, join({s.across, s.rows}, s.batch), M);
@@ -143,12 +111,9 @@ void form_gradient(const Systems& t, const Target& target) {
   s.collapse_axes();
   const gradient::Route::Chosen plan = select(gradient::routes(), s, target);
   if (plan->route != &gradient::product::kRoute) {
-    const int64_t scratch = plan->splits > 1 ? plan->splits * t.dm.numel() * t.dm.element_size() : 0;
-    if (t.m.is_meta()) return report("da", {plan->route->name, "only the triangle is computed", 0, scratch});
+    if (t.m.is_meta()) return report("da", {plan->route->name, "only the triangle is computed"});
 #ifdef TORCHOPS_CUDA
-    in_parts(plan->splits, t, [&](const Systems& part) {
-      plan->route->run(*plan, buffers_of(part), c10::cuda::getCurrentCUDAStream());
-    });
+    plan->route->run(*plan, buffers_of(t), c10::cuda::getCurrentCUDAStream());
 #endif
     return;
   }
@@ -165,6 +130,38 @@ void form_gradient(const Systems& t, const Target& target) {
 }
 
 }  // namespace
+
+System describe_systems(const Systems& t) {
+  const at::Tensor& full = t.x.defined() ? t.x : t.y;
+  // A solution that is not kept is planned as if it were laid out like y.
+  const at::Tensor* tensors[] = {&t.m, &t.b, &full, &t.y, &t.dm};
+  const auto axis = [&](int64_t back, int64_t size, std::initializer_list<int> operands) {
+    Axis<5> result{size, {}};
+    for (const int i : operands) {
+      const at::Tensor& tensor = *tensors[i];
+      if (tensor.defined() && back <= tensor.dim() && tensor.size(-back) != 1) result.stride[i] = tensor.stride(-back);
+    }
+    return result;
+  };
+  System s{*engine_type(full.scalar_type()),
+           axis(2, t.m.size(-1), {M, B, X, Y, DM}),
+           axis(1, t.m.size(-1), {M, DM}),
+           {axis(1, full.size(-1), {B, X, Y})},
+           {},
+           t.upper,
+           t.unit,
+           t.conj,
+           t.dm.defined()};
+  for (int64_t back = 3; back <= full.dim(); ++back) {
+    const Axis<5> outer = axis(back, full.size(-back), {M, B, X, Y, DM});
+    (outer.stride[M] == 0 && outer.stride[DM] == 0 ? s.columns : s.batch).push_back(outer);
+  }
+  return s;
+}
+
+Buffers buffers_of(const Systems& t) {
+  return {t.m.const_data_ptr(), t.b.const_data_ptr(), address(t.x), address(t.y), address(t.dm)};
+}
 
 void substitute(Systems systems, const char* name, int64_t copied_bytes) {
   const at::Tensor full = systems.x.defined() ? systems.x : systems.y;

@@ -14,6 +14,9 @@ struct Systems {
   bool conj;  // of the values that m stores, whatever its own flag says
 };
 
+strided::trsm::System describe_systems(const Systems& systems);
+strided::trsm::Buffers buffers_of(const Systems& systems);
+
 // Fills x, and dm if it is defined. x may be undefined if only dm is wanted. `name` is x's, for explain.
 void substitute(Systems systems, const char* name, int64_t copied_bytes);
 

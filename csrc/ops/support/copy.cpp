@@ -1,7 +1,9 @@
 #include "ops/support/copy.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/mul.h>
 
 #ifdef TORCHOPS_CUDA
 #include <c10/cuda/CUDAGuard.h>
@@ -59,6 +61,23 @@ at::Tensor expand_scaled(const at::Tensor& view, double scale) {
   }
 #endif
   return view.mul(scale);
+}
+
+at::Tensor scaled_as(const at::Tensor& t, const at::Tensor& factor, at::ScalarType type) {
+  if (at::areAnyTensorSubclassLike({t, factor}) || t.scalar_type() == type) return t.mul(factor).to(type);
+  at::Tensor out = at::empty_like(t, type);
+#ifdef TORCHOPS_CUDA
+  const bool plain =
+      t.scalar_type() == at::kFloat && factor.scalar_type() == at::kFloat && factor.device() == t.device();
+  if (t.is_cuda() && plain && out.element_size() == 2 && t.is_contiguous() && alignment(t) == strided::kVectorBytes &&
+      t.numel() != 0) {
+    const c10::cuda::CUDAGuard guard(t.device());
+    strided::round_scaled(t.numel(), *engine_type(type), factor.const_data_ptr<float>(), t.const_data_ptr<float>(),
+                          out.data_ptr(), c10::cuda::getCurrentCUDAStream());
+    return out;
+  }
+#endif
+  return at::mul_out(out, t, factor);
 }
 
 }  // namespace torchops

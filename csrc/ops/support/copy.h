@@ -16,4 +16,7 @@ void copy_values(const at::Tensor& source, const at::Tensor& destination);
 // real floating type.
 at::Tensor expand_scaled(const at::Tensor& view, double scale);
 
+// (t * factor).to(type), in one pass where that can be done. `factor` has one element, of t's real floating type.
+at::Tensor scaled_as(const at::Tensor& t, const at::Tensor& factor, at::ScalarType type);
+
 }  // namespace torchops

@@ -103,6 +103,14 @@ void define_composite(torch::Library& library, const char* signature) {
   }
 }
 
+// An operator of which autograd and tracers see only the operators that it calls.
+template <class Op>
+void define_decomposed(torch::Library& library, const char* signature) {
+  library.def((std::string(Op::name) + signature).c_str(), {at::Tag::pt2_compliant_tag});
+  for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd, c10::DispatchKey::FuncTorchBatchedDecomposition})
+    library.impl(Op::name, torch::dispatch(key, TORCH_FN(Op::kernel)));
+}
+
 // For operators that autograd calls only from below itself, and whose results it never differentiates.
 template <class Op>
 void define_inner(torch::Library& library, const char* signature) {

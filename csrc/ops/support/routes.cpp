@@ -4,6 +4,7 @@
 
 #include "strided/gemm/fused/plan.h"
 #include "strided/gemm/routes.h"
+#include "strided/linalg/factor/plan.h"
 #include "strided/linalg/trsm/gradient/plan.h"
 #include "strided/linalg/trsm/plan.h"
 #include "strided/reduce/routes.h"
@@ -31,6 +32,7 @@ std::vector<RouteSetting> list_settings() {
   add("reduce", reduce::routes());
   add("solve", trsm::routes());
   add("solve_grad", trsm::gradient::routes());
+  add("factor", factor::routes());
   return all;
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/empty_strided.h>
 
 // GCC takes the empty inline storage of this header's SmallVector for an uninitialized read.
 #pragma GCC diagnostic push
@@ -53,6 +54,21 @@ SizeVector dense_strides(const at::Tensor& t) {
     next *= sizes[d].max(1);
   }
   return strides;
+}
+
+SizeVector strides_by_columns(Sizes sizes) {
+  SizeVector strides(sizes.size());
+  c10::SymInt next = 1;
+  for (size_t i = sizes.size(); i-- > 0;) {
+    const size_t d = i + 2 < sizes.size() || sizes.size() == 1 ? i : 2 * sizes.size() - 3 - i;
+    strides[d] = next;
+    next *= sizes[d].max(1);
+  }
+  return strides;
+}
+
+at::Tensor empty_by_columns(Sizes sizes, const at::TensorOptions& options) {
+  return at::empty_strided_symint(sizes, strides_by_columns(sizes), options);
 }
 
 at::Tensor with_strides(const at::Tensor& value, Sizes strides) {

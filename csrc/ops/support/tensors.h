@@ -23,6 +23,10 @@ int alignment(const at::Tensor& t);
 // The strides of a dense tensor whose axes are stored in the same order as t's. They are t's own if it is dense.
 SizeVector dense_strides(const at::Tensor& t);
 
+// Dense with the last two axes exchanged, which is how torch stores the results of linear algebra.
+SizeVector strides_by_columns(Sizes sizes);
+at::Tensor empty_by_columns(Sizes sizes, const at::TensorOptions& options);
+
 // `value`, copied only if it does not have these strides.
 at::Tensor with_strides(const at::Tensor& value, Sizes strides);
 

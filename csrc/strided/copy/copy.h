@@ -21,4 +21,8 @@ void copy_lines(const Axes<2>& axes, int64_t element_bytes, const void* source, 
 // dense, and starts on a vector.
 void expand(const Axes<2>& axes, Dtype dtype, double scale, const void* source, void* destination, cudaStream_t stream);
 
+// Multiplies an aligned array by a factor that is on the device, and rounds it to a half type.
+void round_scaled(int64_t elements, Dtype dtype, const float* factor, const float* source, void* destination,
+                  cudaStream_t stream);
+
 }  // namespace strided

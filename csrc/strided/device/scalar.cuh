@@ -67,6 +67,24 @@ STRIDED_INLINE T conj_if(bool conj, T value) {
   return value;
 }
 
+template <class T>
+STRIDED_INLINE auto real_part(T value) {
+  if constexpr (kIsComplex<T>) {
+    return value.re;
+  } else {
+    return value;
+  }
+}
+
+template <class T>
+STRIDED_INLINE auto imaginary_part(T value) {
+  if constexpr (kIsComplex<T>) {
+    return value.im;
+  } else {
+    return T{};
+  }
+}
+
 // sum += a * b, which for complex numbers the compiler would not fuse into four instructions.
 template <class W>
 STRIDED_INLINE void add_product(W& sum, W a, W b) {

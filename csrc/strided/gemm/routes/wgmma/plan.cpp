@@ -14,9 +14,6 @@ namespace {
 // Each operand's groups: M, N and K are 0, 1 and 2.
 constexpr int kGroups[3][2] = {{0, 2}, {1, 2}, {0, 1}};
 
-// Two stages are being multiplied while a third is settled.
-constexpr int kLeastStages = 3;
-
 // Multiprocessor cycles for one block of an operand, measured on an H100.
 double loading(Access access) {
   return access == Access::boxes ? 0
@@ -75,9 +72,7 @@ std::optional<Plan> make_plan(const Request& request) {
   const auto consider = [&](Plan plan) {
     Product& p = plan.core;
     const Layout layout(p, plan.tile_n);
-    if (layout.sides[A].access == Access::single || layout.sides[B].access == Access::single) return;
-    if (layout.memory.stages < kLeastStages) return;
-    if (!is_indexable({p.batch, p.m, p.n, p.k}) || count(p.batch) * layout.down * layout.across > INT32_MAX / 2) return;
+    if (!suits_main_loop(p, layout)) return;
     plan.blocks = target.processors;
     plan.shared_bytes = layout.memory.bytes;
     plan.k_tiles_per_split =
@@ -101,9 +96,9 @@ std::optional<Plan> make_plan(const Request& request) {
 
 }  // namespace
 
-Layout::Layout(const Product& p, int tile) {
+Layout::Layout(const Product& p, int tile, bool whole_runs) {
   const Axes<3>* groups[] = {&p.m, &p.n, &p.k};
-  std::array<bool, 3> whole{};
+  std::array<bool, 3> whole{false, whole_runs, false};
   for (int operand : {A, B, C}) {
     const auto [rows, columns] = kGroups[operand];
     Side& side = sides[operand] =
@@ -148,6 +143,12 @@ Layout::Layout(const Product& p, int tile) {
   if (whole_laps < kLeastStages) return;
   kept = {down == 1 && reach(p.batch, A) == 1, across == 1 && reach(p.batch, B) == 1};
   if (kept[A] || kept[B]) memory = with(whole_laps);
+}
+
+bool suits_main_loop(const Product& p, const Layout& layout) {
+  return layout.sides[A].access != Access::single && layout.sides[B].access != Access::single &&
+         layout.memory.stages >= kLeastStages && is_indexable({p.batch, p.m, p.n, p.k}) &&
+         count(p.batch) * layout.down * layout.across <= INT32_MAX / 2;
 }
 
 void Plan::remark(Summary& summary, const Names& names) const {

@@ -16,7 +16,8 @@ struct Plan : gemm::Plan {
 
 // How a core is cut into tiles of `tile` columns, and moved.
 struct Layout {
-  Layout(const Product& core, int tile);
+  // With `whole_runs`, no block has columns of two runs.
+  Layout(const Product& core, int tile, bool whole_runs = false);
 
   std::array<hopper::Side, 3> sides;
   int64_t m_run, n_run, k_run;
@@ -26,6 +27,12 @@ struct Layout {
   // Blocks that all read the same few lines would queue at one slice of the L2 cache, which can double the time.
   std::array<bool, 2> kept{};
 };
+
+// Two stages are being multiplied while a third is settled.
+constexpr int kLeastStages = 3;
+
+// Whether the main loop can load and index a core that is laid out so.
+bool suits_main_loop(const Product& core, const Layout& layout);
 
 void run(const Plan& plan, const Operands& operands, Stream stream);
 

@@ -13,14 +13,11 @@ using Request = Route::Asked;
 // The kernel writes DM from X and Y, with zeros outside the triangle.
 struct Plan : Choice<Route> {
   System core;
-  // If there are several splits of the columns, DM is that many dense copies of itself, to be summed.
-  int64_t splits = 1;
 };
 
 // clang-format off
 #define STRIDED_TRSM_GRADIENT_ROUTES(ROUTE) \
   ROUTE(outer)                              \
-  ROUTE(triangle)                           \
   ROUTE(product)
 // clang-format on
 

@@ -74,11 +74,12 @@ STRIDED_INLINE void fetch_panel(T* panel, int pitch, const Lower<T>& s, const T*
   }
 }
 
-// A panel's work on a tile, from its row `top` down: a thread substitutes through a column of the diagonal block.
+// A panel's work on a tile, from its row `top` down: a thread substitutes through a column of the diagonal block,
+// unless that is solved already.
 template <int kWide, class T>
 STRIDED_INLINE void advance_by_thread_tiles(const Params<T>& p, T* top, const T* panel, int panel_pitch,
-                                            const Reciprocal<T>* inverse, int rows, int columns) {
-  if (threadIdx.x < columns) {
+                                            const T* inverse, int rows, int columns, bool solved) {
+  if (threadIdx.x < columns && !solved) {
     T x[kPanel];
 #pragma unroll
     for (int i = 0; i < kPanel; ++i) x[i] = top[i * p.pitch + threadIdx.x];
@@ -129,11 +130,11 @@ STRIDED_INLINE void advance_by_thread_tiles(const Params<T>& p, T* top, const T*
 
 // The same on a single column, with a thread for each row. That pays where a product is several instructions.
 template <class T>
-STRIDED_INLINE void advance_by_rows(T* column, const T* panel, int pitch, const Reciprocal<T>* inverse, int rows,
-                                    bool conj) {
-  if (threadIdx.x < 32) {
+STRIDED_INLINE void advance_by_rows(T* column, const T* panel, int pitch, const T* inverse, int rows, bool conj,
+                                    bool solved) {
+  if (threadIdx.x < 32 && !solved) {
     const int row = threadIdx.x % kPanel;
-    const Reciprocal<T> scale = inverse[row];
+    const T scale = inverse[row];
     T x = column[row];
 #pragma unroll
     for (int j = 0; j < kPanel - 1; ++j) {
@@ -153,6 +154,19 @@ STRIDED_INLINE void advance_by_rows(T* column, const T* panel, int pitch, const 
   }
 }
 
+// A column's part in a diagonal block, for a system with a subnormal entry, whose reciprocal may overflow.
+template <class T>
+STRIDED_INLINE void divide_through(const Params<T>& p, T* column, const T* panel, int64_t matrix, int start) {
+#pragma unroll 1
+  for (int i = 0; i < min(kPanel, p.s.n - start); ++i) {
+    T rest = column[i * p.pitch];
+#pragma unroll 1
+    for (int j = 0; j < i; ++j)
+      add_product(rest, -conj_if(p.s.conj, panel[j * (p.padded_order + 4) + i]), column[j * p.pitch]);
+    column[i * p.pitch] = divide(rest, p.s.diagonal(matrix, start + i));
+  }
+}
+
 // Rows and columns past the system's own hold whatever was in shared memory. Nothing flows back from them.
 template <class T, int kWide>
 __global__ void __launch_bounds__(512, sizeof(T) == 4 ? 2 : 1) panels_kernel(const __grid_constant__ Params<T> p) {
@@ -160,8 +174,8 @@ __global__ void __launch_bounds__(512, sizeof(T) == 4 ? 2 : 1) panels_kernel(con
   const int width = 1 << p.width_bits, panel_pitch = p.padded_order + 4;
   int64_t* b_offsets = shared_memory<int64_t>();
   int64_t* x_offsets = b_offsets + width;
-  auto* inverse = reinterpret_cast<Reciprocal<T>*>(x_offsets + width);
-  T* panels = reinterpret_cast<T*>(inverse + p.padded_order);
+  T* inverse = reinterpret_cast<T*>(x_offsets + width);
+  T* panels = inverse + p.padded_order;
   T* tile = panels + 2 * kPanel * panel_pitch;
 
   int system = blockIdx.x;
@@ -177,8 +191,14 @@ __global__ void __launch_bounds__(512, sizeof(T) == 4 ? 2 : 1) panels_kernel(con
   __syncthreads();
   for_each_element(p.b_down, s.n, columns, p.width_bits, b_offsets, s.row[B],
                    [&](int i, int c, int64_t offset) { copy_async(tile + i * p.pitch + c, s.b + offset); });
+  bool subnormal = false;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < s.n; i += blockDim.x) inverse[i] = s.inverse_diagonal(base[M], i);
+  for (int i = threadIdx.x; i < s.n; i += blockDim.x) {
+    const Reciprocal<T> reciprocal = s.inverse_diagonal(base[M], i);
+    inverse[i] = reciprocal.inverse;
+    subnormal |= reciprocal.scale != 1;
+  }
+  subnormal = __syncthreads_or(subnormal);
 
   // The warps that substitute are the critical path, so any others do the fetching.
   const int first_fetcher = width < blockDim.x ? max(width, 32) : 0;
@@ -192,10 +212,12 @@ __global__ void __launch_bounds__(512, sizeof(T) == 4 ? 2 : 1) panels_kernel(con
                   start + kPanel, threadIdx.x - first_fetcher, blockDim.x - first_fetcher);
     }
 
+    if (subnormal && threadIdx.x < columns) divide_through(p, top + threadIdx.x, panel, base[M], start);
     if constexpr (kWide == 1 && kIsComplex<T>) {
-      advance_by_rows(top, panel, panel_pitch, inverse + start, s.n - start, s.conj);
+      advance_by_rows(top, panel, panel_pitch, inverse + start, s.n - start, s.conj, subnormal);
     } else {
-      advance_by_thread_tiles<kWide>(p, top, panel, panel_pitch, inverse + start, p.padded_order - start, columns);
+      advance_by_thread_tiles<kWide>(p, top, panel, panel_pitch, inverse + start, p.padded_order - start, columns,
+                                     subnormal);
     }
   }
   if (kWide == 4 && p.x_down) {
@@ -239,7 +261,6 @@ void run(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
                       static_cast<int>(round_up(s.order(), kPanel)),
                       down(B),
                       down(X)};
-    static_assert(sizeof(Reciprocal<T>) == 2 * sizeof(T));
     launch(plan.columns == 1 ? panels_kernel<T, 1> : panels_kernel<T, 4>, count(s.batch) * tiles, plan.threads,
            plan.shared_bytes, stream, p);
   });

@@ -10,7 +10,7 @@ std::optional<Plan> make_plan(const Request& request) {
   const int64_t width = size_of(s.dtype);
   const int64_t n = round_up(s.order(), kPanel);
   const int64_t total = count(s.columns);
-  const auto bytes = [&](int64_t columns) { return n * (panel_pitch(columns) + int64_t{2} * kPanel + 2) * width; };
+  const auto bytes = [&](int64_t columns) { return n * (panel_pitch(columns) + int64_t{2} * kPanel + 1) * width; };
   const auto blocks = [&](int64_t columns) { return count(s.batch) * ceil_div(total, columns); };
   // A wide tile reads the matrix fewer times; a narrow one makes more blocks and fits more of them at once.
   int64_t columns = total == 1 ? 1 : std::clamp<int64_t>(next_power_of_two(total), 4, 128);
@@ -36,8 +36,8 @@ std::optional<Plan> make_plan(const Request& request) {
   // With a multiprocessor to itself, a block hides its own waits only by being large.
   if (n >= 256 && blocks(columns) <= target.processors) plan.threads = 512;
   plan.threads = std::max(plan.threads, plan.columns);
-  // Two offsets for each column, the tile, two values for each diagonal entry, and two panels.
-  plan.shared_bytes = 16 * columns + (n * (panel_pitch(columns) + 2) + int64_t{2} * kPanel * (n + 4)) * width;
+  // Two offsets for each column, the tile, the diagonal's reciprocals, and two panels.
+  plan.shared_bytes = 16 * columns + (n * (panel_pitch(columns) + 1) + int64_t{2} * kPanel * (n + 4)) * width;
   return plan;
 }
 

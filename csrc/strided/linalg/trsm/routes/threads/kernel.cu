@@ -1,7 +1,6 @@
-// The threads route. A block stages several small systems, or some columns of one, and a thread solves a column
-// in registers. In a backward pass the block goes on to form the matrices' gradients.
-#include "strided/device/thread_tiles.cuh"
-#include "strided/linalg/trsm/lower.cuh"
+// The threads route. A block stages several small systems, or some columns of one, and a thread solves a column,
+// 16 rows at a time in registers. In a backward pass the block goes on to form the matrices' gradients.
+#include "strided/linalg/tiles.cuh"
 #include "strided/linalg/trsm/routes/threads/plan.h"
 
 namespace strided::trsm::threads {
@@ -17,7 +16,7 @@ struct Params {
   bool upper, unit, conj, fused;
 };
 
-template <class T, int kOrder, bool kSliced>
+template <class T, int kPanel, bool kLong, bool kSliced>
 __global__ void __launch_bounds__(kThreads) threads_kernel(const __grid_constant__ Params<T> p) {
   T* m = shared_memory<T>();
   T *b = m + p.b_start, *x = m + p.x_start, *y = m + p.y_start;
@@ -52,34 +51,23 @@ __global__ void __launch_bounds__(kThreads) threads_kernel(const __grid_constant
     __syncthreads();
   }
 
-  // An upper system is solved as a lower one with both indices running backwards.
-  const int corner = p.upper ? n - 1 : 0, sign = p.upper ? -1 : 1;
+  using Tile = linalg::Tile<T>;
+  const auto downwards = [&](const Tile& tile) { return p.upper ? tile.upside_down(n) : tile; };
+  const Tile lower = p.upper ? Tile{m, p.m}.reversed(n) : Tile{m, p.m};
+  const Tile known = downwards({b, p.b}), unknown = downwards({x, p.x});
+  const auto over = [&](T rest, T entry) {
+    if constexpr (kIsComplex<T>) {
+      return p.unit ? rest : rest * entry;
+    } else {
+      return p.unit ? rest : rest / entry;
+    }
+  };
 #pragma unroll 1
   for (int job = threadIdx.x; job < items * sides.columns; job += kThreads) {
     int item = job;
     const int column = p.columns.divmod(item);
-    const T* matrix = m + p.m.at(item, corner, corner);
-    const T* from = b + p.b.at(item, corner, column);
-    T* to = x + p.x.at(item, corner, column);
-    T unknowns[kOrder];
-#pragma unroll
-    for (int i = 0; i < kOrder; ++i) {
-      if (i >= n) break;
-      const T* line = matrix + sign * i * p.m.row_step;
-      T rest = from[sign * i * p.b.row_step];
-#pragma unroll
-      for (int j = 0; j < i; ++j) add_product(rest, -conj_if(p.conj, line[sign * j * p.m.column_step]), unknowns[j]);
-      if (!p.unit) {
-        const T diagonal = conj_if(p.conj, line[sign * i * p.m.column_step]);
-        if constexpr (kIsComplex<T>) {
-          rest = rest * diagonal;
-        } else {
-          rest = rest / diagonal;
-        }
-      }
-      unknowns[i] = rest;
-      to[sign * i * p.x.row_step] = unknowns[i];
-    }
+    linalg::substitute<kPanel, kLong>(
+        lower, p.conj, n, unknown, item, column, [&](int i) { return known(item, i, column); }, over);
   }
   __syncthreads();
   if (p.buffers.x != nullptr) stage_out(static_cast<T*>(p.buffers.x) + first_column * p.x_column, x, p.x, sides);
@@ -160,11 +148,10 @@ void run(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
     p.x_start = p.b_start + p.b.room(plan.items);
     p.y_start = p.x_start + p.x.room(plan.items);
     const int elements = p.y_start + (plan.fused ? p.y.room(plan.items) : 0);
-    const auto kernel = plan.k_slices != 0 ? threads_kernel<T, 16, true>
-                        : p.n <= 4         ? threads_kernel<T, 4, false>
-                        : p.n <= 16        ? threads_kernel<T, 16, false>
-                                           : threads_kernel < T,
-               sizeof(T) == 4 ? 32 : 16, false > ;
+    const auto kernel = plan.k_slices != 0 ? threads_kernel<T, 16, false, true>
+                        : p.n <= 4         ? threads_kernel<T, 4, false, false>
+                        : p.n <= 16        ? threads_kernel<T, 16, false, false>
+                                           : threads_kernel<T, 16, true, false>;
     launch(kernel, ceil_div(p.systems, plan.items) * pieces, kThreads, sizeof(T) * elements, stream, p);
   });
 }

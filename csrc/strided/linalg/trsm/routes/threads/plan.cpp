@@ -6,14 +6,32 @@ namespace {
 // Sized so that several blocks share a multiprocessor, and some load while others compute.
 constexpr int64_t kStagedBytes = int64_t{36} * 1024;
 
+int64_t elements_of(int64_t n, int64_t columns, int64_t sides) {
+  return n * (n | 1) + sides * std::max((n | 1) * columns, n * (columns | 1));
+}
+
+// Longer systems, whose columns all go in one block.
+std::optional<Plan> plan_whole_systems(const Request& request) {
+  const System& s = request.problem;
+  const int64_t columns = count(s.columns);
+  if (s.columns.size() > 1 || s.order() > 128 || columns > kThreads || !request.forced) return std::nullopt;
+  Plan plan;
+  plan.core = s;
+  plan.fused = s.wants_gradient;
+  plan.columns = static_cast<int>(columns);
+  const int64_t bytes = elements_of(s.order(), columns, plan.fused ? 3 : 2) * size_of(s.dtype);
+  plan.items = static_cast<int>(std::max<int64_t>(1, std::min(kThreads / columns, kStagedBytes / bytes)));
+  plan.shared_bytes = plan.items * bytes + 16 * size_of(s.dtype);
+  return plan;
+}
+
 std::optional<Plan> make_plan(const Request& request) {
   if (!suits_kernels(request)) return std::nullopt;
   const Target& target = request.target;
   System s = request.problem;
   const int64_t n = s.order();
   const int64_t width = size_of(s.dtype);
-  // The column has to fit in registers.
-  if (n > (width == 4 ? 32 : 16)) return std::nullopt;
+  if (n > (width == 4 ? 32 : 16)) return plan_whole_systems(request);
   if (s.columns.size() > 1) {
     // Only one axis can be staged as columns. The others re-read the matrix, which must not outweigh them.
     if (2 * s.columns[0].size < n) return std::nullopt;
@@ -27,9 +45,7 @@ std::optional<Plan> make_plan(const Request& request) {
       count(s.batch) <= target.processors && count(s.batch) * columns <= int64_t{48} * target.processors;
   if (few_blocks && (n > 16 || columns > 96)) return std::nullopt;
   const int64_t budget = kStagedBytes / width;
-  const auto footprint = [&](int64_t c, int64_t sides) {
-    return n * (n | 1) + sides * std::max((n | 1) * c, n * (c | 1));
-  };
+  const auto footprint = [&](int64_t c, int64_t sides) { return elements_of(n, c, sides); };
   Plan plan;
   plan.core = s;
   const bool fusable = s.wants_gradient && request.problem.columns.size() <= 1;

@@ -1,16 +1,49 @@
 // The matrix's gradient for a few columns, where writing it is the whole cost. A block takes a 64x64 tile.
 #include "strided/device/span.cuh"
-#include "strided/linalg/trsm/gradient/outer_sum.cuh"
 #include "strided/linalg/trsm/gradient/routes/outer/plan.h"
+#include "strided/linalg/trsm/lower.cuh"
 
 namespace strided::trsm::gradient::outer {
 namespace {
 
 constexpr int kSide = 64, kRows = 8, kDepth = 16;
 
+// out[r, q] = -sum(u[r] v[q]) over the columns, with q the contiguous index. It is cut into square tiles.
 template <class T>
-struct Params : OuterSum<T> {
-  int columns;  // with none, the triangle is left as it is
+struct Params {
+  struct Factor {
+    const T* data;
+    int64_t row, column;
+    int operand;
+  } factors[2];
+  T* out;
+  Indexer<3> batch;  // u, v, out
+  int64_t r_stride, q_stride;
+  Divisor32 tiles;  // along each side
+  int n, columns;   // with no columns, the triangle is left as it is
+  bool lower, unit;
+
+  Params(const System& s, const Buffers& buffers, bool only_zeros)
+      : out(static_cast<T*>(buffers.dm)),
+        tiles(ceil_div(s.order(), kSide)),
+        n(static_cast<int>(s.order())),
+        columns(only_zeros ? 0 : static_cast<int>(first(s.columns).size)),
+        unit(s.unit) {
+    const bool q_is_j = s.across.stride[DM] < s.rows.stride[DM];
+    for (const int operand : {X, Y}) {
+      factors[(operand == X) == q_is_j ? 1 : 0] = {static_cast<const T*>(operand == Y ? buffers.y : buffers.x),
+                                                   s.rows.stride[operand], first(s.columns).stride[operand], operand};
+    }
+    batch = Indexer<3>(project(s.batch, factors[0].operand, factors[1].operand, DM));
+    r_stride = (q_is_j ? s.rows : s.across).stride[DM];
+    q_stride = (q_is_j ? s.across : s.rows).stride[DM];
+    lower = q_is_j != s.upper;
+  }
+
+  // Whether a rectangle has any of the triangle.
+  STRIDED_INLINE bool touches(int r, int height, int q, int width) const {
+    return lower ? r + height > q : q + width > r;
+  }
 };
 
 template <class T>
@@ -72,8 +105,7 @@ void run_or_mask(const System& s, const Buffers& buffers, bool only_zeros, cudaS
   const int64_t tiles = ceil_div(s.order(), kSide);
   dispatch_wide(s.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(outer_kernel<T>, count(s.batch) * tiles * tiles, 256, 0, stream,
-           {OuterSum<T>(s, buffers, kSide), only_zeros ? 0 : static_cast<int>(first(s.columns).size)});
+    launch(outer_kernel<T>, count(s.batch) * tiles * tiles, 256, 0, stream, Params<T>(s, buffers, only_zeros));
   });
 }
 

@@ -1,4 +1,6 @@
 // triangular_solve and its gradient.
+#include "ops/solve/solve.h"
+
 #include <ATen/Context.h>
 #include <ATen/OpMathType.h>
 
@@ -20,21 +22,6 @@ struct Variant {
   bool matrix_is_upper() const { return upper != flips(); }
   Tensor sides(const Tensor& t) const { return left || !t.defined() ? t : t.mT(); }
 };
-
-SizeVector solution_sizes(const char* op, const Tensor& a, Sizes bs, bool left) {
-  const Sizes as = a.sym_sizes();
-  const auto operands = [&] { return c10::str("torchops.", op, ": a ", as, " and b ", bs); };
-  TORCH_CHECK(a.dim() >= 2 && bs.size() >= 2, operands(), " must have at least 2 dimensions");
-  TORCH_CHECK(is_blas_type(a.scalar_type()), operands(), " must be floating or complex, but they are ",
-              a.scalar_type());
-  TORCH_CHECK(same_sizes(a.sym_size(-1), a.sym_size(-2)), operands(), ": a must be batches of square matrices");
-  TORCH_CHECK(same_sizes(a.sym_size(-1), bs[bs.size() - (left ? 2 : 1)]), operands(),
-              " have incompatible shapes for the equation ", left ? "AX = B" : "XA = B");
-  auto sizes = broadcast_sizes(as.slice(0, as.size() - 2), bs.slice(0, bs.size() - 2));
-  TORCH_CHECK(sizes, operands(), " have batch axes that do not broadcast");
-  sizes->insert(sizes->end(), bs.end() - 2, bs.end());
-  return *std::move(sizes);
-}
 
 // The kernels take no half types, and no lazy flags but the matrix's conjugation. This makes the copies that
 // bridge that gap, and counts them.
@@ -71,16 +58,7 @@ struct Solve {
   static Tensor kernel(const Tensor& a, const Tensor& b, bool upper, bool transpose, bool unit, bool left) {
     const Variant v{upper, transpose, unit, left};
     check_alike(name, "a", a, "b", b);
-    SizeVector sizes = solution_sizes(name, a, b.sym_sizes(), left);
-    // Torch stores a solution by columns.
-    SizeVector strides(sizes.size());
-    c10::SymInt next = 1;
-    for (size_t i = sizes.size(); i-- > 0;) {
-      const size_t d = i + 2 < sizes.size() ? i : 2 * sizes.size() - 3 - i;
-      strides[d] = next;
-      next *= sizes[d].max(1);
-    }
-    Tensor out = at::empty_strided_symint(sizes, strides, b.options());
+    Tensor out = empty_by_columns(solution_sizes(name, a, b.sym_sizes(), left), b.options());
     if (!needs_plan(out)) return out;
     Inputs inputs;
     const Tensor m = v.matrix(inputs.plain(a, /*keep_conj=*/true));
@@ -204,6 +182,25 @@ struct SolveGrad {
 };
 
 }  // namespace
+
+SizeVector solution_sizes(const char* op, const Tensor& a, Sizes bs, bool left) {
+  const Sizes as = a.sym_sizes();
+  const auto operands = [&] { return c10::str("torchops.", op, ": a ", as, " and b ", bs); };
+  TORCH_CHECK(a.dim() >= 2 && bs.size() >= 2, operands(), " must have at least 2 dimensions");
+  TORCH_CHECK(is_blas_type(a.scalar_type()), operands(), " must be floating or complex, but they are ",
+              a.scalar_type());
+  TORCH_CHECK(same_sizes(a.sym_size(-1), a.sym_size(-2)), operands(), ": a must be batches of square matrices");
+  TORCH_CHECK(same_sizes(a.sym_size(-1), bs[bs.size() - (left ? 2 : 1)]), operands(),
+              " have incompatible shapes for the equation ", left ? "AX = B" : "XA = B");
+  auto sizes = broadcast_sizes(as.slice(0, as.size() - 2), bs.slice(0, bs.size() - 2));
+  TORCH_CHECK(sizes, operands(), " have batch axes that do not broadcast");
+  sizes->insert(sizes->end(), bs.end() - 2, bs.end());
+  return *std::move(sizes);
+}
+
+Tensor triangular_solve(const Tensor& a, const Tensor& b, bool upper, bool transpose, bool left) {
+  return call<Solve>(a, b, upper, transpose, /*unitriangular=*/false, left);
+}
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
   define<Solve>(library,

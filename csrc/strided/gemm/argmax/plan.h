@@ -1,0 +1,43 @@
+// A product of which only each row's largest score is kept, on the wgmma route's main loop.
+#pragma once
+
+#include "strided/gemm/routes/wgmma/plan.h"
+
+namespace strided::gemm::argmax {
+
+// A position in an axis's strides, after A, B and C.
+constexpr int MASK = 3;
+
+// The maximum is over `along`. C's strides are those of the dense values and indices.
+struct Problem {
+  Dtype dtype;
+  Axes<4> batch, m, others;  // `others` are the axes that only B moves along
+  Axis<4> along, k;
+  std::array<int, 2> alignment;
+};
+
+constexpr int kTileBlocks = 3;
+
+struct Plan {
+  Product core;  // `along` leads its N
+  wgmma::Layout layout;
+  Axes<1> mask_batch, mask_n;  // with the core's sizes
+  // M in the result. The core has it as one axis if A does, which the copy engine can then load.
+  Axes<1> rows;
+  int64_t rows_run;
+  int blocks;
+};
+
+// Nothing where the kernel does not apply. It takes half types on Hopper, and a mask that is the same for every row.
+std::optional<Plan> make_plan(Problem problem, const Target& target);
+
+struct Buffers {
+  const void *a, *b;
+  const bool* mask;  // may be null
+  void* values;
+  int64_t* indices;
+};
+
+void run(const Plan& plan, const Buffers& buffers, Stream stream);
+
+}  // namespace strided::gemm::argmax

@@ -1,0 +1,135 @@
+// A block takes a row. It keeps as much of it as fits in shared memory between its two passes, and reads the rest again
+// from the end, which the L2 cache is likeliest still to hold.
+#include "strided/device/launch.cuh"
+#include "strided/loss/cross_entropy.h"
+#include "strided/reduce/functors/logsumexp.cuh"
+
+namespace strided::loss {
+namespace {
+
+using reduce::Group, reduce::kGroup;
+
+constexpr int kMostThreads = 512, kInFlight = 4;
+
+struct Params : CrossEntropy {
+  int kept_groups;
+};
+
+template <class T>
+struct Totals {
+  typename reduce::LogSumExp<T>::State exponentials;
+  Wide<T> weights, weighted_logits;  // for label smoothing
+};
+
+template <class T, bool kSmooths>
+__global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __grid_constant__ Params p) {
+  using W = Wide<T>;
+  constexpr int kRound = sizeof(T) == 2 ? kInFlight : sizeof(T) == 4 ? 2 : 1;
+  Totals<T>* of_warps = shared_memory<Totals<T>>();
+  const reduce::LogSumExp<T> op{};
+  T *row = static_cast<T*>(p.logits) + blockIdx.x * p.pitch, *kept = reinterpret_cast<T*>(of_warps + kMostThreads / 32);
+  const int classes = p.classes, groups = (classes + kGroup - 1) / kGroup, threads = blockDim.x;
+  const int64_t target = p.targets[blockIdx.x];
+  const bool counts = target != p.ignored && target >= 0 && target < classes;
+  const W* class_weights = static_cast<const W*>(p.class_weights);
+  const auto weight_of = [&](int c) { return c >= classes ? 0 : class_weights != nullptr ? class_weights[c] : 1; };
+  if (!counts) {
+    if (threadIdx.x == 0) static_cast<W*>(p.losses)[blockIdx.x] = 0;
+    const Group<T> zeros = {};
+    for (int g = threadIdx.x; g < groups && p.scales != nullptr; g += threads) store_vectors(row + g * kGroup, zeros);
+    return;
+  }
+
+  const W chosen = widen(row[target]), own_weight = (1 - W(p.smoothing)) * weight_of(target);
+  Totals<T> totals{op.start(0), 0, 0};
+#pragma unroll 1
+  for (int first = threadIdx.x; first < groups; first += kRound * threads) {
+    Group<T> values[kRound];
+#pragma unroll
+    for (int u = 0; u < kRound; ++u) {
+      if (first + u * threads < groups) load_vectors(values[u], row + (first + u * threads) * kGroup);
+    }
+#pragma unroll
+    for (int u = 0; u < kRound; ++u) {
+      const int g = first + u * threads;
+      if (g >= groups) break;
+      if (g == groups - 1) {
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i) values[u][i] = g * kGroup + i < classes ? values[u][i] : op.pad({});
+      }
+      if (g < p.kept_groups) store_vectors(kept + g * kGroup, values[u]);
+      op.absorb(totals.exponentials, values[u], kGroup, 0);
+#pragma unroll
+      for (int i = 0; kSmooths && i < kGroup && g * kGroup + i < classes; ++i) {
+        totals.weights += weight_of(g * kGroup + i);
+        totals.weighted_logits += weight_of(g * kGroup + i) * (widen(values[u][i]) - chosen);
+      }
+    }
+  }
+  const auto merge_lanes = [&] {
+    for (int distance = 16; distance > 0; distance /= 2) {
+      const Totals<T> other = shuffle_xor(totals, distance);
+      totals = {op.merge(totals.exponentials, other.exponentials), totals.weights + other.weights,
+                totals.weighted_logits + other.weighted_logits};
+    }
+  };
+  merge_lanes();
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = totals;
+  __syncthreads();
+  totals = threadIdx.x % 32 < threads / 32 ? of_warps[threadIdx.x % 32] : Totals<T>{op.start(0), 0, 0};
+  merge_lanes();
+
+  const W top = totals.exponentials.top, sum = totals.exponentials.sum, each = W(p.smoothing) / classes;
+  const W surprise = top - chosen + log(sum);
+  if (threadIdx.x == 0) {
+    const W smoothed = kSmooths ? each * (totals.weights * surprise - totals.weighted_logits) : 0;
+    static_cast<W*>(p.losses)[blockIdx.x] = own_weight * surprise + smoothed;
+  }
+  if (p.scales == nullptr) return;
+  const W scale = static_cast<const W*>(p.scales)[blockIdx.x];
+  const W factor = scale * (own_weight + each * totals.weights) / sum;
+#pragma unroll 1
+  for (int last = (groups - 1) / threads * threads + threadIdx.x; last >= 0; last -= kRound * threads) {
+    Group<T> values[kRound];
+#pragma unroll
+    for (int u = 0; u < kRound; ++u) {
+      const int g = last - u * threads;
+      if (g >= p.kept_groups && g < groups) load_vectors(values[u], row + g * kGroup);
+      if (g >= 0 && g < p.kept_groups) load_vectors(values[u], kept + g * kGroup);
+    }
+#pragma unroll
+    for (int u = 0; u < kRound; ++u) {
+      const int g = last - u * threads, place = static_cast<int>(target) - g * kGroup;
+      if (g < 0 || g >= groups) continue;
+      W shares[kGroup];
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) {
+        shares[i] = factor * reduce::exponential<T>(widen(values[u][i]) - top);
+        if (kSmooths) shares[i] -= scale * each * weight_of(g * kGroup + i);
+      }
+      if (place >= 0 && place < kGroup) {
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i) shares[i] -= i == place ? scale * own_weight : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) values[u][i] = narrow<T>(shares[i]);
+      store_vectors(row + g * kGroup, values[u]);
+    }
+  }
+}
+
+}  // namespace
+
+void run(const CrossEntropy& job, const Target& target, Stream stream) {
+  const int64_t groups = ceil_div(job.classes, kGroup), group_bytes = kGroup * size_of(job.dtype);
+  // Two blocks share a multiprocessor, so that one reads while the other writes.
+  const int64_t kept = job.scales == nullptr ? 0 : std::min(groups, (target.shared_bytes / 2 - 2048) / group_bytes);
+  const auto threads = static_cast<int>(std::min<int64_t>(kMostThreads, round_up(ceil_div(groups, kInFlight), 32)));
+  dispatch_real(job.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    launch(job.smoothing != 0 ? cross_entropy_kernel<T, true> : cross_entropy_kernel<T, false>, job.rows, threads,
+           kept * group_bytes + sizeof(Totals<T>) * kMostThreads / 32, stream, Params{job, static_cast<int>(kept)});
+  });
+}
+
+}  // namespace strided::loss

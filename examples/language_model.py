@@ -1,0 +1,39 @@
+"""Trains a small GPT-2 from transformers on random tokens, with its own loss and then with `linear_cross_entropy`.
+
+The model's loss stores a logit for every token and word, several times over. Ours takes the last hidden states and the
+head's weight instead. The script ends by checking the one against the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from side_by_side import CUDA, DEVICE, check_against, train_both
+from torch import Tensor
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import torchops
+
+BATCH, LENGTH, WIDTH, WORDS = (16, 1024, 768, 50257) if CUDA else (8, 256, 64, 5003)
+
+
+def build(ops: Any) -> tuple[Iterable[Tensor], Callable[[], Tensor]]:
+    config = GPT2Config(vocab_size=WORDS, n_embd=WIDTH, n_head=WIDTH // 64, n_layer=2, bos_token_id=0, eos_token_id=0)
+    model: Any = GPT2LMHeadModel(config)
+    model.to(DEVICE).eval()  # no dropout, so that the two can be compared
+    tokens = torch.randint(WORDS, (BATCH, LENGTH), device=DEVICE)
+
+    def loss() -> Tensor:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=CUDA):
+            if ops is not torchops:
+                return model(tokens, labels=tokens).loss
+            hidden = model.transformer(tokens).last_hidden_state
+            return torchops.linear_cross_entropy(hidden[:, :-1], model.lm_head.weight, tokens[:, 1:])
+
+    return model.parameters(), loss
+
+
+train_both(build, torch, steps=5, rate=1e-3)
+check_against(build, torch, tolerance=2e-2 if CUDA else 1e-4)
