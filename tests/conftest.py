@@ -31,7 +31,7 @@ def device(request):
         *(("cpu", name) for name in ("auto", "reference", "cuda_plans")),
         *(
             pytest.param(("cuda", name), marks=pytest.mark.cuda)
-            for name in ("auto", "reference", "vendor", "kernels", "mma", "warp", "dmma", "fma", "shallow")
+            for name in ("auto", "reference", "vendor", "kernels", "mma", "warp", "dmma", "shallow")
         ),
     ],
     ids="-".join,

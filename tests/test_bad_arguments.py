@@ -95,6 +95,7 @@ def test_every_operator_that_takes_tensors_is_listed():
         "einsum_grad",
         "_einsum_path",
         "_einsum_max",
+        "_estimates",
         "_decide_compiled_einsum",
         "min_with_indices_grad",
     }

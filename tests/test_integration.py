@@ -144,7 +144,7 @@ REGISTERED = {
     **dict.fromkeys(["inv", "inv_ex"], ([(2, 3, 3)], ())),
     "inv_grad": ([(2, 3, 3), (2, 3, 3)], ()),
     **dict.fromkeys(["solve", "solve_ex"], ([(2, 3, 3), (2, 3)], ())),
-    "_solve": ([(2, 1, 3, 3), (2, 3, 2)], (False,)),
+    "_solve": ([(2, 1, 3, 3), (2, 3, 2)], (False, False)),
     "matmul_max": ([(2, 1, 3, 4), (2, 4, 5)], ()),
     "nansum_grad": ([(2, 3, 4), (2, 4)], ([1],)),
     **dict.fromkeys(["max_grad", "min_grad"], ([(2, 3, 4), (2, 4), (2, 4)], ([1],))),

@@ -38,10 +38,19 @@ def check(inputs, target, scale=1, weight=None, **options):
     reference = bound(stock, target.cpu(), weight=None if weight is None else exact(weight), **options)
     want = with_gradients(reference, [exact(t) for t in inputs], exact(grad))
     assert [t.dtype for t in got] == [wide] + [dtype] * len(inputs)
+    # Where dx's sum cancels, the rounding of its largest term is left: the target's, which the bias's gradient shows.
+    x, w, b = (*map(exact, inputs), torch.zeros(len(inputs[1]), dtype=torch.float64))[:3]
+    lone_row = target.numel() == 1
+    term = (
+        with_gradients(reference, [x, w, b], exact(grad))[3].abs().max().item() * w.abs().max().item()
+        if lone_row
+        else 0
+    )
     for result, expected in zip(got, want, strict=True):
         # The logits' gradient is rounded to the operands' type, as without fusion, and each sum once.
         roundings = 2 if result.itemsize == 2 else 100
         size = expected.nan_to_num().abs().max().item() if expected.numel() else 0
+        size = max(size, term) if result is got[1] else size
         error = roundings * torch.finfo(result.dtype).eps * max(size, 1e-2 if result.itemsize > 2 else 1e-4)
         torch.testing.assert_close(exact(result), expected, rtol=0, atol=error, equal_nan=True)
     return got
@@ -59,6 +68,7 @@ def check(inputs, target, scale=1, weight=None, **options):
     st.booleans(),
 )
 def test_against_float64(either_route, leading, classes, dtype, layouts, reduction, ignored, smoothing, weighted):
+    torch.manual_seed(0)
     shapes = (*leading, 16), (classes, 16), (classes,)
     layouts = [name and name.replace("expanded_first", "contiguous") for name in layouts]
     inputs = [eighths(shape, dtype, either_route, name) for shape, name in zip(shapes, layouts, strict=True) if name]

@@ -59,7 +59,7 @@ def test_a_batch_past_65535(routes):
 
 @pytest.mark.cuda
 @pytest.mark.large
-@pytest.mark.parametrize("routes", ["auto", "vendor", "fma", "shallow", "reference"])
+@pytest.mark.parametrize("routes", ["auto", "vendor", "shallow", "reference"])
 def test_offsets_past_2_to_the_31(routes):
     x, y = make((8209, 512, 1), torch.float16, "cuda"), make((8209, 1, 512), torch.float16, "cuda")
     with torchops.routes(routes):

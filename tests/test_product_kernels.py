@@ -75,22 +75,6 @@ def test_a_small_operand_that_every_tile_reads(shapes, small, routes):
             assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((x @ y).shape, dtype, "cuda"))
 
 
-@pytest.mark.parametrize(
-    "shapes",
-    [
-        ((203, 151), (151, 277)),
-        ((301, 1, 7, 5), (1, 67, 5, 3)),
-        ((1, 3, 37, 45), (201, 3, 45, 7)),
-        ((5, 1, 9, 11, 6), (1, 37, 1, 6, 2)),
-        ((2, 5, 70001), (2, 70001, 7)),
-        ((90001, 5, 3), (90001, 3, 6)),
-    ],
-    ids=str,
-)
-def test_boxes(shapes):
-    check(shapes, FLOATING, "fma", "fma", one_pass=False)
-
-
 @pytest.mark.parametrize("dtype", FLOATING[2:], ids=str)
 @pytest.mark.parametrize("shapes", GATHERED_TILES, ids=str)
 def test_gathered_tiles(shapes, dtype):
@@ -186,7 +170,7 @@ def test_one_pass_over_small_matrices(shapes):
     check(shapes, [torch.float32, torch.float64], "kernels", "tiny", one_pass=True)
 
 
-@pytest.mark.parametrize("routes", ["auto", "kernels", "mma", "warp", "fma"])
+@pytest.mark.parametrize("routes", ["auto", "kernels", "mma", "warp"])
 @pytest.mark.parametrize(("m", "k", "n"), [(20001, 64, 64), (3000, 40, 201), (100, 70, 99), (300, 200, 333)])
 def test_bias_and_addend(routes, m, k, n):
     layouts = itertools.cycle(LAYOUTS)
@@ -278,3 +262,25 @@ def test_kernels_that_start_early_wait_for_their_inputs():
     graph.replay()
     assert want.isfinite().all()
     assert torch.equal(got, want)
+
+
+@pytest.mark.parametrize("routes", ["auto", "vendor", "kernels", "mma", "warp", "dmma", "matmul.tiny"])
+@pytest.mark.parametrize(("items", "m", "k", "n"), [(37, 197, 64, 197), (5, 300, 70, 264), (900, 5, 4, 3)])
+def test_each_item_adds_a_row_of_its_own(routes, items, m, k, n):
+    for dtype, layout in itertools.product([*HALF, torch.float32], ["contiguous", "padded", "stepped", "misaligned"]):
+        inputs = [
+            make((items, 1, n), dtype, "cuda", layout),
+            *(make((items, *s), dtype, "cuda") for s in ((m, k), (k, n))),
+        ]
+        with torchops.routes(routes):
+            assert_multilinear(torchops.baddbmm, torch.baddbmm, inputs, make((items, m, n), dtype, "cuda"), added=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(256, 256, 128), (296, 304, 96), (264, 520, 80)], ids=str)
+def test_large_operands_whose_batch_is_innermost_are_packed(shape, dtype):
+    m, k, items = shape
+    x, y = (torch.randint(-1, 2, (*s, items), device="cuda").to(dtype).permute(2, 0, 1) for s in ((m, k), (k, m)))
+    with torchops.routes("vendor"):
+        assert torchops.explain("matmul", x, y, quiet=True)["out"].copied_bytes > 0
+        assert torch.equal(torchops.matmul(x, y), (x.double() @ y.double()).to(dtype))

@@ -60,12 +60,11 @@ def test_a_narrow_result_does_not_leave_its_long_sum_to_one_block(rows):
     assert avoids("blas", step) or "partial sums" in step.detail
 
 
-@pytest.mark.parametrize("routes", ["auto", "vendor", "kernels", "mma", "warp", "dmma", "fma"])
+@pytest.mark.parametrize("routes", ["auto", "vendor", "kernels", "mma", "warp", "dmma"])
 def test_the_parts_of_a_split_sum_do_not_grow_with_its_length(routes):
     shapes = [(1, 8, 8), (63, 8, 4), (100, 16, 8), (3, 96, 200)]
     split = 0
     for (items, m, n), k, dtype in itertools.product(shapes, (2**12, 2**18, 2**24), FLOATING):
-        # A batch that is stored innermost gives the dots route the most threads.
         for x in (meta(items, m, k, dtype=dtype), meta(m, k, items, dtype=dtype).permute(2, 0, 1)):
             with torchops.routes(routes):
                 step = plan(x, meta(items, k, n, dtype=dtype))["out"]
@@ -73,7 +72,7 @@ def test_the_parts_of_a_split_sum_do_not_grow_with_its_length(routes):
             if (parts := re.search(r"(\d+) partial sums", step.detail)) and "times" not in step.detail:
                 split += 1
                 stored = int(parts[1]) * items * m * n * max(dtype.itemsize, 4)
-                assert stored <= (50 if step.route == "dots" else 16) * 2**20, step
+                assert stored <= 16 * 2**20, step
     assert split > 0
 
 

@@ -48,7 +48,7 @@ PROBLEMS = [
 
 @pytest.fixture(params=["auto", pytest.param("vendor", marks=pytest.mark.cuda)])
 def also_without_sum_routes(request):
-    """Under "vendor", a sum that would be compact or folded takes the routes that every reduction has."""
+    """Under "vendor", a sum that would be compact takes the routes that every reduction has."""
     with torchops.routes(request.param):
         yield
 

@@ -57,13 +57,13 @@ def test_random_sums(any_route, batch, rows, columns, dtype, layout, dim):
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", REAL, ids=str)
 @pytest.mark.parametrize("columns", [3, 197, 1001])
-def test_folding_keeps_columns_apart_from_their_neighbours(columns, dtype):
+def test_columns_are_kept_apart_from_their_neighbours(columns, dtype):
     for offset in range(8):
         storage = torch.full((301, columns + 9), math.nan, dtype=dtype, device="cuda")
         x = storage[:, offset : offset + columns].copy_(integers((301, columns), dtype, "cuda"))
         x[(0, 300), (0, columns - 1)] = math.nan
         with torchops.routes("kernels"):
-            assert route_of(x, 0) == "folded"
+            assert route_of(x, 0) == "columns"
             for op in ("sum", "nansum"):
                 got, want = (
                     getattr(ns, op)(x, 0, dtype=torch.promote_types(dtype, torch.float32)) for ns in (torchops, torch)
@@ -94,10 +94,10 @@ def test_many_short_sums_with_gaps_or_in_one_bank(device, shape, dim, dtype):
 
 @pytest.mark.cuda
 @pytest.mark.large
-def test_folded_columns_past_2_to_the_31_elements():
+def test_columns_past_2_to_the_31_elements():
     x = torch.zeros(2**31 // 3 + 1001, 3, dtype=torch.bfloat16, device="cuda")
     x[-1000:] = integers((1000, 3), x.dtype, "cuda")
-    assert route_of(x, 0) == "folded"
+    assert route_of(x, 0) == "columns"
     assert torch.equal(torchops.sum(x, 0, dtype=torch.float32), x[-1000:].float().sum(0))
 
 
@@ -112,8 +112,8 @@ def test_folded_columns_past_2_to_the_31_elements():
         (meta(64, 10**5, 7, dtype=torch.float64).transpose(0, 1), 2, "compact"),
         (meta(10**5, 64, 7, dtype=torch.float64), 2, "short_rows"),
         (meta(10**6), 0, "rows"),
-        (meta(10**7, 3), 0, "folded"),
-        (meta(4096, 50257), 0, "folded"),
+        (meta(10**7, 3), 0, "columns"),
+        (meta(4096, 50257), 0, "columns"),
         (meta(10**6, 256), 0, "columns"),
         (meta(10**7, 1000)[:, :3], 0, "columns"),
         (meta(10**7).unfold(0, 5, 1), 0, "columns"),
@@ -129,7 +129,7 @@ def test_choice_of_route(x, dim, route):
     [
         ((1301, 37, 3), 2, "heads", "compact"),
         ((100, 49, 64), 1, "padded", "compact"),
-        ((800001, 3), 0, "contiguous", "folded"),
+        ((800001, 3), 0, "contiguous", "columns"),
         ((4501, 7), 1, "contiguous", "short_rows"),
     ],
 )

@@ -21,7 +21,7 @@ def routes(name: str) -> Iterator[None]:
     - "auto": the fastest route; the default, unless TORCHOPS_ROUTES names another.
     - "reference": only the plain route, which computes the definition.
     - "vendor": BLAS wherever it can express the problem.
-    - "kernels": torchops' own kernels wherever they can, and for sums the `folded` route.
+    - "kernels": torchops' own kernels wherever they can, in products.
     - a route, such as "solve.panels": that one wherever its planner accepts the problem, and elsewhere as "vendor".
       A product's route needs no "matmul." before it, as in "mma".
     - a route after a minus sign: as "auto", without that one.

@@ -14,11 +14,15 @@ def draw(results: dict[str, Any], path: Path) -> None:
     families: dict[str, list[dict[str, Any]]] = {}
     for row in results["rows"]:
         families.setdefault(row["family"], []).append(row)
-    height = 1.4 + 0.3 * max(map(len, families.values()))
-    figure = Figure(figsize=(4.6 * len(families), height), layout="constrained")
-    for axes, (family, rows) in zip(figure.subplots(1, len(families), squeeze=False)[0], families.items(), strict=True):
+    ordered = sorted(families.items(), key=lambda item: -len(item[1]))
+    columns = min(3, len(ordered))
+    heights = [1 + 0.3 * len(rows) for _, rows in ordered[::columns]]
+    figure = Figure(figsize=(4.6 * columns, 0.6 + sum(heights)), layout="constrained")
+    grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+    for number, (family, rows) in enumerate(ordered):
+        axes = figure.add_subplot(grid[number])
         for place, (side, (label, colour)) in enumerate(SIDES.items()):
-            if side in rows[0]:
+            if any(side in row for row in rows):
                 shares = [100 * row["floor"] / row[side] if side in row else 0 for row in rows]
                 bars = axes.barh(
                     [i + 0.27 * (place - 1) for i in range(len(rows))], shares, 0.27, label=label, color=colour

@@ -31,7 +31,10 @@ void factor(const Tensor& a, const Tensor& l, const Tensor& info, int64_t first_
   if (job.run(*plan, name)) return;
   if (plan->leading == 0) {
     if (l.is_meta()) return;
-    const auto [block, failed] = at::linalg_cholesky_ex(a);
+    auto [block, failed] = at::linalg_cholesky_ex(a);
+    // cuSOLVER reports no failure at a NaN.
+    const auto [broken, place] = block.diagonal(0, -2, -1).isnan().max(-1);
+    failed = at::where(broken & (failed.eq(0) | place.lt(failed)), place + 1, failed);
     l.copy_(block);
     info.copy_(first_row == 0 ? failed : at::where(info.ne(0) | failed.eq(0), info, failed + first_row));
     return;

@@ -97,6 +97,7 @@ struct Inverse {
 };
 
 // a x = b, for matrices b. With `vectors`, b has one column and x is stored as torch stores a batch of vectors.
+// If `a` is the transpose of the caller's, so is the layout of its gradient.
 struct SolveMatrices {
   static constexpr const char* name = "_solve";
 
@@ -106,7 +107,7 @@ struct SolveMatrices {
     return strides;
   }
 
-  static Pair kernel(const Tensor& a, const Tensor& b, bool vectors) {
+  static Pair kernel(const Tensor& a, const Tensor& b, bool vectors, bool transposed) {
     check_square("solve", "a", a);
     check_alike("solve", "a", a, "b", b);
     const SizeVector sizes = solution_sizes("solve", a, b.sym_sizes(), /*left=*/true);
@@ -117,16 +118,16 @@ struct SolveMatrices {
     if (a.is_meta() && !needs_plan(out)) return {out, info};
     const Factoring job{Operation::solve, {a, b, out, {}, {}, false, false, false}, info};
     if ((needs_plan(out) && job.run(*job.plan(), "out")) || a.is_meta()) return {out, info};
-    const auto [solution, status] = stock(a, b, vectors);
+    const auto [solution, status] = stock(a, b, vectors, transposed);
     return {out.copy_(solution), status};
   }
 
-  static Pair stock(const Tensor& a, const Tensor& b, bool /*vectors*/) {
+  static Pair stock(const Tensor& a, const Tensor& b, bool /*vectors*/, bool /*transposed*/) {
     // Torch would take a b of one axis fewer than a for vectors.
     return at::linalg_solve_ex(a, b.dim() + 1 == a.dim() ? b.unsqueeze(0) : b);
   }
 
-  static Pair record(const Tensor& a, const Tensor& b, bool vectors);
+  static Pair record(const Tensor& a, const Tensor& b, bool vectors, bool transposed);
 };
 
 // db has the solution's shape. The matrices are factored again, which costs less than keeping their factors.
@@ -149,7 +150,7 @@ struct SolveGrad {
     check_solution(name, a, out, g);
     if (!mask[0] && !mask[1]) return {};
     const FullPrecision guard;
-    const Tensor db = std::get<0>(call<SolveMatrices>(a.mH(), g, false));
+    const Tensor db = std::get<0>(call<SolveMatrices>(a.mH(), g, false, false));
     if (explaining() && g.numel() != 0) rename_last_report("db");
     if (!mask[0]) return {Tensor(), db};
     const Tensor da = outer_sum(db, out.neg(), a).contiguous();
@@ -161,27 +162,29 @@ struct SolveGrad {
 };
 
 struct SolveFunction : torch::autograd::Function<SolveFunction> {
-  static variable_list forward(AutogradContext* ctx, const Tensor& a, const Tensor& b, bool vectors) {
-    const auto [out, info] = call_below_autograd<SolveMatrices>(a, b, vectors);
+  static variable_list forward(AutogradContext* ctx, const Tensor& a, const Tensor& b, bool vectors, bool transposed) {
+    const auto [out, info] = call_below_autograd<SolveMatrices>(a, b, vectors, transposed);
     ctx->set_materialize_grads(false);
     ctx->mark_non_differentiable({info});
     ctx->save_for_backward({a, a.requires_grad() ? out : Tensor()});
+    ctx->saved_data["transposed"] = transposed;
     return {out, info};
   }
 
   // Autograd sums db over the axes that b was broadcast along.
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    if (!grads[0].defined()) return variable_list(3);
+    if (!grads[0].defined()) return variable_list(4);
     const variable_list saved = saved_tensors(ctx);
     const Tensor g = strided_gradient(grads[0]);
     const auto [da, db] = call<SolveGrad>(saved[0], saved[1].defined() ? saved[1] : g, g,
                                           std::array{ctx->needs_input_grad(0), ctx->needs_input_grad(1)});
-    return {da, db, Tensor()};
+    const bool turns = da.defined() && ctx->saved_data["transposed"].toBool();
+    return {turns ? da.mT().contiguous().mT() : da, db, Tensor(), Tensor()};
   }
 };
 
-Pair SolveMatrices::record(const Tensor& a, const Tensor& b, bool vectors) {
-  const variable_list results = SolveFunction::apply(a, b, vectors);
+Pair SolveMatrices::record(const Tensor& a, const Tensor& b, bool vectors, bool transposed) {
+  const variable_list results = SolveFunction::apply(a, b, vectors, transposed);
   return {results[0], results[1]};
 }
 
@@ -195,7 +198,7 @@ struct SolveEx {
     TORCH_CHECK(left || !vectors, "torchops.solve: with left=False, b ", b.sym_sizes(), " cannot be vectors");
     solution_sizes("solve", a, (vectors ? b.unsqueeze(-1) : b).sym_sizes(), left);
     const auto [out, info] =
-        call<SolveMatrices>(left ? a : a.mT(), vectors ? b.unsqueeze(-1) : transposed_if(!left, b), vectors);
+        call<SolveMatrices>(left ? a : a.mT(), vectors ? b.unsqueeze(-1) : transposed_if(!left, b), vectors, !left);
     if (check_errors) check_info(info, "torch.linalg.solve_ex");
     return {vectors ? out.squeeze(-1) : transposed_if(!left, out), info};
   }
@@ -223,7 +226,7 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
   define<InverseEx>(library, "(Tensor a, *, bool check_errors=False) -> (Tensor inverse, Tensor info)");
   define_decomposed<Inverse>(library, "(Tensor a) -> Tensor");
   define<InverseGrad>(library, "(Tensor out, Tensor out_grad) -> Tensor");
-  define<SolveMatrices>(library, "(Tensor a, Tensor b, bool vectors) -> (Tensor, Tensor)");
+  define<SolveMatrices>(library, "(Tensor a, Tensor b, bool vectors, bool transposed) -> (Tensor, Tensor)");
   define_decomposed<SolveEx>(
       library, "(Tensor a, Tensor b, *, bool left=True, bool check_errors=False) -> (Tensor result, Tensor info)");
   define_decomposed<Solve>(library, "(Tensor a, Tensor b, *, bool left=True) -> Tensor");

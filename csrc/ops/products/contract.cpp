@@ -38,6 +38,13 @@ bool is_row_bias(const Scaling& scaling, const Matrices& c) {
          !bias.is_conj() && alignment(bias) == kVectorBytes;
 }
 
+bool is_row_for_each_item(const Scaling& scaling, const Matrices& c) {
+  const at::Tensor& bias = scaling.addend;
+  return scaling.beta == 1.0 && c.column_dim == 2 && c.row_dim == 1 && c.tensor.size(1) > 1 &&
+         bias.sizes() == at::IntArrayRef{c.tensor.size(0), 1, c.tensor.size(2)} && bias.stride(0) != 0 &&
+         bias.stride(2) == 1 && !bias.is_neg() && !bias.is_conj();
+}
+
 // Only the GPU's epilogues read an addend of their own.
 bool is_laid_out_as(const at::Tensor& addend, const at::Tensor& c) {
   if (c.is_cpu() || addend.is_neg() || addend.is_conj() || addend.numel() != c.numel()) return false;
@@ -55,34 +62,11 @@ Addend addend_of(const Scaling& scaling, const Matrices& c) {
                                                     : Addend::result;
 }
 
-Product describe_product(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling) {
-  Product p;
-  p.dtype = *engine_type(a.tensor.scalar_type());
-  p.wide_result = c.tensor.scalar_type() != a.tensor.scalar_type();
-  p.m = p.n = p.k = {Axis<3>{}};
-  attach(p.m[0], A, a.tensor, a.row_dim);
-  attach(p.m[0], C, c.tensor, c.row_dim);
-  attach(p.n[0], B, b.tensor, b.column_dim);
-  attach(p.n[0], C, c.tensor, c.column_dim);
-  attach(p.k[0], A, a.tensor, a.column_dim);
-  attach(p.k[0], B, b.tensor, b.row_dim);
-  const Matrices* operands[] = {&a, &b, &c};
-  for (int64_t back = 1; back <= std::max({a.batch_rank(), b.batch_rank(), c.batch_rank()}); ++back) {
-    Axis<3> axis;
-    for (int i : {A, B, C}) attach(axis, i, operands[i]->tensor, operands[i]->batch_rank() - back);
-    if (axis.size != 1) p.add_outer(axis);
-  }
-  for (int i : {A, B, C}) p.alignment[i] = alignment(operands[i]->tensor);
-  for (int i : {A, B}) p.conj[i] = is_complex(p.dtype) && operands[i]->conj != operands[i]->tensor.is_conj();
-  p.addend = addend_of(scaling, c);
-  if (p.n.size() != 1) p.demote_bias();
-  return p;
-}
-
 const Schedule& cached_schedule(const Product& p, const Target& target, const Sharing& sharing, bool in_place) {
   thread_local Memo<Schedule> schedules;
   schedules.at(target).with({int64_t(p.dtype), p.alignment[A], p.alignment[B], p.alignment[C], p.conj[A], p.conj[B],
-                             int64_t(p.addend), p.wide_result, sharing.operand, sharing.first, in_place});
+                             int64_t(p.addend), p.bias_stride, p.wide_result, sharing.operand, sharing.first,
+                             in_place});
   for (const Axes<3>* group : {&p.batch, &p.m, &p.n, &p.k}) schedules.with(*group);
   if (sharing.done) {
     schedules.with(sharing.done->axes);
@@ -180,6 +164,34 @@ void contract_one(const Multiplication& m, SharedOperand& shared) {
 }
 
 }  // namespace
+
+Product describe_product(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling) {
+  Product p;
+  p.dtype = *engine_type(a.tensor.scalar_type());
+  p.wide_result = c.tensor.scalar_type() != a.tensor.scalar_type();
+  p.m = p.n = p.k = {Axis<3>{}};
+  attach(p.m[0], A, a.tensor, a.row_dim);
+  attach(p.m[0], C, c.tensor, c.row_dim);
+  attach(p.n[0], B, b.tensor, b.column_dim);
+  attach(p.n[0], C, c.tensor, c.column_dim);
+  attach(p.k[0], A, a.tensor, a.column_dim);
+  attach(p.k[0], B, b.tensor, b.row_dim);
+  const Matrices* operands[] = {&a, &b, &c};
+  for (int64_t back = 1; back <= std::max({a.batch_rank(), b.batch_rank(), c.batch_rank()}); ++back) {
+    Axis<3> axis;
+    for (int i : {A, B, C}) attach(axis, i, operands[i]->tensor, operands[i]->batch_rank() - back);
+    if (axis.size != 1) p.add_outer(axis);
+  }
+  for (int i : {A, B, C}) p.alignment[i] = alignment(operands[i]->tensor);
+  for (int i : {A, B}) p.conj[i] = is_complex(p.dtype) && operands[i]->conj != operands[i]->tensor.is_conj();
+  p.addend = addend_of(scaling, c);
+  if (p.addend == Addend::result && p.batch.size() == 1 && is_row_for_each_item(scaling, c)) {
+    p.addend = Addend::row;
+    p.bias_stride = scaling.addend.stride(0);
+  }
+  if (p.n.size() != 1) p.demote_bias();
+  return p;
+}
 
 // cuBLAS does not for a vector, nor for a batch of small matrices, which a fold may make into one large one.
 bool Multiplication::may_take_tf32() const {

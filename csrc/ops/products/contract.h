@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/support/tensors.h"
+#include "strided/gemm/fused/plan.h"
 #include "strided/gemm/schedule.h"
 
 namespace torchops {
@@ -78,8 +79,13 @@ std::vector<Multiplication> separately(const Backward& matrices, std::complex<do
 enum class Written : uint8_t { nothing, operands, operands_and_bias };
 Written contract_fused(const Backward& matrices, const at::Tensor& dbias, std::complex<double> alpha);
 
+strided::gemm::Product describe_product(const Matrices& a, const Matrices& b, const Matrices& c,
+                                        const Scaling& scaling);
+
 // The plan for a product that is done whole and alone.
 strided::gemm::Route::Chosen plan_of(const Multiplication& product, const strided::Target& target);
+
+strided::gemm::fused::Gradients describe_gradients(const Backward& matrices, bool has_bias);
 
 // The estimated microseconds of both gradients, in one launch or in two. Infinite if one has only the reference route.
 double price_gradients(const Backward& matrices, bool has_bias, const strided::Target& target);

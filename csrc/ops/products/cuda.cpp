@@ -23,6 +23,7 @@ using namespace strided::gemm;
 Operands operands_of(const Plan& plan, const ProductBackend::Tensors& t, const Scaling& epilogue) {
   Operands operands{t[A].const_data_ptr(), t[B].const_data_ptr(), t[C].data_ptr(), epilogue.alpha, epilogue.beta};
   (plan.core.addend == Addend::row ? operands.bias : operands.addend) = address(epilogue.addend);
+  operands.bias_stride = plan.core.bias_stride;
   return operands;
 }
 

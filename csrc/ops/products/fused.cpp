@@ -22,24 +22,6 @@ namespace {
 using namespace strided;
 using namespace strided::gemm::fused;
 
-Gradients describe_gradients(const Backward& t, bool has_bias) {
-  Gradients p{*engine_type(t[G].tensor.scalar_type()), {}, Axes<5>(1), Axes<5>(1), Axes<5>(1), {}, has_bias};
-  Axes<5>* const rows[] = {&p.m, &p.m, &p.k, &p.m, &p.k};
-  Axes<5>* const columns[] = {&p.n, &p.k, &p.n, &p.k, &p.n};
-  for (const int i : {G, X, Y, DX, DY}) {
-    attach(*rows[i]->begin(), i, t[i].tensor, t[i].row_dim);
-    attach(*columns[i]->begin(), i, t[i].tensor, t[i].column_dim);
-    p.alignment[i] = alignment(t[i].tensor);
-  }
-  // An axis that one operand is broadcast along is more rows, or columns, of the other.
-  for (int64_t back = 1; back <= t[G].batch_rank(); ++back) {
-    Axis<5> axis;
-    for (const int i : {G, X, Y, DX, DY}) attach(axis, i, t[i].tensor, t[i].batch_rank() - back);
-    (axis.stride[DY] == 0 ? p.m : axis.stride[DX] == 0 ? p.n : p.batch).push_back(axis);
-  }
-  return p;
-}
-
 // The plans for dx and dy, each by itself.
 using Separate = std::array<gemm::Route::Chosen, 2>;
 
@@ -126,6 +108,24 @@ void execute(const Plan& plan, const Backward& t, const at::Tensor& dbias, std::
 #endif
 
 }  // namespace
+
+Gradients describe_gradients(const Backward& t, bool has_bias) {
+  Gradients p{*engine_type(t[G].tensor.scalar_type()), {}, Axes<5>(1), Axes<5>(1), Axes<5>(1), {}, has_bias};
+  Axes<5>* const rows[] = {&p.m, &p.m, &p.k, &p.m, &p.k};
+  Axes<5>* const columns[] = {&p.n, &p.k, &p.n, &p.k, &p.n};
+  for (const int i : {G, X, Y, DX, DY}) {
+    attach(*rows[i]->begin(), i, t[i].tensor, t[i].row_dim);
+    attach(*columns[i]->begin(), i, t[i].tensor, t[i].column_dim);
+    p.alignment[i] = alignment(t[i].tensor);
+  }
+  // An axis that one operand is broadcast along is more rows, or columns, of the other.
+  for (int64_t back = 1; back <= t[G].batch_rank(); ++back) {
+    Axis<5> axis;
+    for (const int i : {G, X, Y, DX, DY}) attach(axis, i, t[i].tensor, t[i].batch_rank() - back);
+    (axis.stride[DY] == 0 ? p.m : axis.stride[DX] == 0 ? p.n : p.batch).push_back(axis);
+  }
+  return p;
+}
 
 double price_gradients(const Backward& t, bool has_bias, const Target& target) {
   return cached_verdict(t, has_bias, target).microseconds;

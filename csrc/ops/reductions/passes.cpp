@@ -17,12 +17,11 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "ops/support/planning.h"
+#include "strided/reduce/kernels.h"
 #include "strided/reduce/routes.h"
 
 #ifdef TORCHOPS_CUDA
 #include <c10/cuda/CUDAStream.h>
-
-#include "strided/reduce/kernels.h"
 #endif
 
 namespace torchops {
@@ -210,7 +209,7 @@ void run_logsumexp(const Pass& pass) {
 void run_scaled_softmax(const Pass& pass) {
   if (!needs_plan(pass.dx)) return;
   const Reduction r = describe_pass(pass, pass.dx);
-  const bool in_one_pass = target_for(pass.dx).cuda && r.axes.size() <= kMaxRank;
+  const bool in_one_pass = target_for(pass.dx).cuda && suits_softmax(r);
   if (pass.dx.is_meta()) return report("dx", {in_one_pass ? "softmax" : "loops", "from x and the result"});
 #ifdef TORCHOPS_CUDA
   if (in_one_pass && pass.dx.is_cuda()) {

@@ -59,14 +59,16 @@ int pieces_touched(Lanes offsets, int64_t element_bytes, int bytes) {
 double kernel_cost(double cycles, double bytes, const Target& target) {
   const double compute = cycles / cycles_per_microsecond(target);
   const double memory = bytes / bytes_per_microsecond(target);
-  return kLaunch + 0.5 + std::max(compute, memory) + 0.2 * std::min(compute, memory);
+  const auto [start, unhidden] = profile().kernel;
+  return start + std::max(compute, memory) + unhidden * std::min(compute, memory);
 }
 
 double partials_cost(const Plan& plan, const Target& target) {
   if (plan.partials == 0) return 0;
   const int64_t elements = (plan.partials + 1) * plan.packed[C]->elements;
   const auto bytes = static_cast<double>(elements * size_of(accumulator(plan.core.dtype)));
-  return 1.7 + 1.1 * bytes / bytes_per_microsecond(target);
+  const auto [start, per_byte] = profile().partials;
+  return start + per_byte * bytes / bytes_per_microsecond(target);
 }
 
 double finishing_cost(const Plan& plan, const Target& target) {
@@ -89,10 +91,11 @@ double packing_cost(const Packing& packing, Dtype dtype, const Target& target) {
   const auto nearest = std::find_if(axes.begin(), axes.end(), [&](const auto& a) { return a.stride[0] == spacing; });
   const bool tiles = nearest != axes.end() && std::min(count(Axes<2>(axes.begin(), nearest)), nearest->size) >= 24;
   const double bytes = 32 * footprint(project(axes, 0), width, 32) + static_cast<double>(packing.elements * width);
-  const double moving = bytes / bytes_per_microsecond(target) * (0.88 + (tiles ? 0 : 16 / line_bytes));
-  const double indexing = lines ? 0 : 0.33e-6 * slowness(target) * static_cast<double>(count(axes));
+  const auto [start, tiles_start, per_byte, per_line, per_element, per_margin] = profile().packing;
+  const double moving = bytes / bytes_per_microsecond(target) * (per_byte + (tiles ? 0 : per_line / line_bytes));
+  const double indexing = lines ? 0 : per_element * slowness(target) * static_cast<double>(count(axes));
   // Each margin is zeroed by a small kernel of its own.
-  return (tiles ? 2.5 : 1.8) + moving + indexing + 1.9 * static_cast<double>(packing.margins.size());
+  return (tiles ? tiles_start : start) + moving + indexing + per_margin * static_cast<double>(packing.margins.size());
 }
 
 }  // namespace strided::gemm

@@ -1,8 +1,9 @@
-// Estimated times in microseconds. They only rank plans, so what matters is their ratios. The GPU figures
-// were fitted to the candidate plans of 10,000 or more random products on an H100.
+// Estimated times in microseconds. They only rank plans, so what matters is their ratios. Each is a plan's features
+// times the constants of a profile.
 #pragma once
 
 #include "strided/gemm/plan.h"
+#include "strided/profiles/profile.h"
 
 namespace strided::gemm {
 

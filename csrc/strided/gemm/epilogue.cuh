@@ -9,7 +9,8 @@ namespace strided::gemm {
 // alpha * sum + beta * addend, in the accumulator type W. A kernel fetches the addends in whatever way suits its tiles.
 template <class W>
 struct Epilogue {
-  const void* addend;  // at the result's offsets, or if it is a bias at those of its columns
+  const void* addend;   // at the result's offsets, or if it is a bias at those of its columns
+  int64_t bias_stride;  // from one item's bias to the next
   W alpha, beta;
   bool scales, adds, is_bias;
 
@@ -17,6 +18,7 @@ struct Epilogue {
       : addend(o.bias != nullptr     ? o.bias
                : o.addend != nullptr ? o.addend
                                      : o.c),
+        bias_stride(o.bias_stride),
         alpha(from_host<W>(o.alpha)),
         beta(from_host<W>(o.bias != nullptr ? 1.0 : o.beta)),
         scales(o.alpha != 1.0),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <complex>
+#include <cstdint>
 
 namespace strided::gemm {
 
@@ -13,6 +14,7 @@ struct Operands {
   std::complex<double> beta = 0;  // no addend is read if this is 0
   const void* bias = nullptr;     // for Addend::row
   const void* addend = nullptr;   // for Addend::dense; otherwise the addend is C
+  int64_t bias_stride = 0;
 };
 
 }  // namespace strided::gemm

@@ -8,7 +8,7 @@
 namespace strided::gemm {
 
 // A sum is split into no more parts than fit in this much scratch, so that they stay in the cache and a shared
-// operand's gradient is never expanded. The dots route is bounded by its threads instead.
+// operand's gradient is never expanded.
 constexpr int64_t kPartialBytes = int64_t{16} << 20;
 
 // An operand moved between its own layout (stride 0 of each axis) and scratch (stride 1).

@@ -45,6 +45,7 @@ struct Product {
   std::array<int, 3> alignment{kVectorBytes, kVectorBytes, kVectorBytes};  // of each first element, in bytes
   std::array<bool, 2> conj{};
   Addend addend = Addend::none;
+  int64_t bias_stride = 0;   // along a batch of one axis, if each item has a row of its own
   bool wide_result = false;  // C is in the accumulator type of a half type, which only BLAS writes
 
   // Files an axis outside the matrices by which operands move along it. This is the fold: a broadcast axis is

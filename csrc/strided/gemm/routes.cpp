@@ -10,8 +10,6 @@ Route::Chosen force_a_kernel(const Problem& problem, const Target& target) {
   if (!tiled) tiled = forced(mma::kRoute);
   if (tiled && count(problem.k) > 8) return tiled;
   Route::Chosen small = forced(tiny::kRoute);
-  if (Route::Chosen other = forced(dots::kRoute); other && (!small || other->microseconds < small->microseconds))
-    small = std::move(other);
   return small ? small : tiled;
 }
 

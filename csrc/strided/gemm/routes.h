@@ -12,12 +12,10 @@ namespace strided::gemm {
   ROUTE(compact)                   \
   ROUTE(shallow)                   \
   ROUTE(tiny)                      \
-  ROUTE(dots)                      \
   ROUTE(mma)                       \
   ROUTE(wgmma)                     \
   ROUTE(warp)                      \
   ROUTE(dmma)                      \
-  ROUTE(fma)                       \
   ROUTE(reference)
 // clang-format on
 

@@ -61,11 +61,11 @@ STRIDED_INLINE void substitute(const Tile<T>& m, bool conj, int n, const Tile<T>
 #pragma unroll 1
   do {
     T rest[kPanel];
-#pragma unroll
-    for (int i = 0; i < kPanel; ++i) {
-      if (i < rows) rest[i] = side(start + i);
-    }
     if constexpr (kLong) {
+#pragma unroll
+      for (int i = 0; i < kPanel; ++i) {
+        if (i < rows) rest[i] = side(start + i);
+      }
 #pragma unroll 2
       for (int j = 0; j < start; ++j) {
         const T unknown = x(item, j, column);
@@ -76,14 +76,16 @@ STRIDED_INLINE void substitute(const Tile<T>& m, bool conj, int n, const Tile<T>
 #pragma unroll
     for (int i = 0; i < kPanel; ++i) {
       if (i >= rows) break;
+      if (!kLong) rest[i] = side(i);
       const T* line = &m(item, start + i, start);
 #pragma unroll
       for (int j = 0; j < i; ++j) add_product(rest[i], -conj_if(conj, line[j * m.steps.column_step]), rest[j]);
       rest[i] = over(rest[i], conj_if(conj, line[i * m.steps.column_step]));
+      if (!kLong) x(item, i, column) = rest[i];
     }
 #pragma unroll
     for (int i = 0; i < kPanel; ++i) {
-      if (i < rows) x(item, start + i, column) = rest[i];
+      if (kLong && i < rows) x(item, start + i, column) = rest[i];
     }
     start += rows;
     rows = kPanel;
@@ -97,15 +99,13 @@ struct Divide {
   }
 };
 
-// The same in place, for a lower matrix or an upper one.
-template <int kPanel, bool kLong, class T>
-STRIDED_INLINE void solve_lower(const Tile<T>& m, bool conj, int n, const Tile<T>& x, int item, int column) {
+// The same in place, for an upper matrix.
+template <int kPanel, bool kLong, class T, class Over = Divide>
+STRIDED_INLINE void solve_upper(const Tile<T>& m, bool conj, int n, const Tile<T>& x, int item, int column,
+                                Over over = {}) {
+  const Tile<T> flipped = x.upside_down(n);
   substitute<kPanel, kLong>(
-      m, conj, n, x, item, column, [&](int i) { return x(item, i, column); }, Divide{});
-}
-template <int kPanel, bool kLong, class T>
-STRIDED_INLINE void solve_upper(const Tile<T>& m, bool conj, int n, const Tile<T>& x, int item, int column) {
-  solve_lower<kPanel, kLong>(m.reversed(n), conj, n, x.upside_down(n), item, column);
+      m.reversed(n), conj, n, flipped, item, column, [&](int i) { return flipped(item, i, column); }, over);
 }
 
 // The whole block calls emit(item, i, j, sum) for the elements of left * right.

@@ -1,5 +1,6 @@
-// A block takes a row. It keeps as much of it as fits in shared memory between its two passes, and reads the rest again
-// from the end, which the L2 cache is likeliest still to hold.
+// A block takes a row. It keeps as much of it as fits in shared memory between its two passes, and reads the rest
+// twice.
+#include "strided/arch/memory.cuh"
 #include "strided/device/launch.cuh"
 #include "strided/loss/cross_entropy.h"
 #include "strided/reduce/functors/logsumexp.cuh"
@@ -40,32 +41,45 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
     return;
   }
 
+  // A thread reads only what it has copied itself.
+  constexpr int kVectors = sizeof(Group<T>) / sizeof(uint4);
+  for (int g = threadIdx.x; g < p.kept_groups; g += threads) {
+#pragma unroll
+    for (int v = g * kVectors; v < (g + 1) * kVectors; ++v)
+      copy_async(reinterpret_cast<uint4*>(kept) + v, reinterpret_cast<const uint4*>(row) + v);
+  }
+  const auto for_each_group = [&](auto visit) {
+#pragma unroll 1
+    for (int last = (groups - 1) / threads * threads + threadIdx.x; last >= 0; last -= kRound * threads) {
+      Group<T> values[kRound];
+#pragma unroll
+      for (int u = 0, g = last; u < kRound; ++u, g -= threads) {
+        if (g >= p.kept_groups && g < groups) load_vectors(values[u], row + g * kGroup);
+      }
+      if (last - (kRound - 1) * threads < p.kept_groups) wait_for_copies();
+#pragma unroll
+      for (int u = 0, g = last; u < kRound; ++u, g -= threads) {
+        if (g < 0 || g >= groups) continue;
+        if (g < p.kept_groups) load_vectors(values[u], kept + g * kGroup);
+        if (g == groups - 1) {
+#pragma unroll
+          for (int i = 0; i < kGroup; ++i) values[u][i] = g * kGroup + i < classes ? values[u][i] : op.pad({});
+        }
+        visit(g, values[u]);
+      }
+    }
+  };
+
   const W chosen = widen(row[target]), own_weight = (1 - W(p.smoothing)) * weight_of(target);
   Totals<T> totals{op.start(0), 0, 0};
-#pragma unroll 1
-  for (int first = threadIdx.x; first < groups; first += kRound * threads) {
-    Group<T> values[kRound];
+  for_each_group([&](int g, const Group<T>& values) {
+    op.absorb(totals.exponentials, values, kGroup, 0);
 #pragma unroll
-    for (int u = 0; u < kRound; ++u) {
-      if (first + u * threads < groups) load_vectors(values[u], row + (first + u * threads) * kGroup);
+    for (int i = 0; kSmooths && i < kGroup && g * kGroup + i < classes; ++i) {
+      totals.weights += weight_of(g * kGroup + i);
+      totals.weighted_logits += weight_of(g * kGroup + i) * (widen(values[i]) - chosen);
     }
-#pragma unroll
-    for (int u = 0; u < kRound; ++u) {
-      const int g = first + u * threads;
-      if (g >= groups) break;
-      if (g == groups - 1) {
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i) values[u][i] = g * kGroup + i < classes ? values[u][i] : op.pad({});
-      }
-      if (g < p.kept_groups) store_vectors(kept + g * kGroup, values[u]);
-      op.absorb(totals.exponentials, values[u], kGroup, 0);
-#pragma unroll
-      for (int i = 0; kSmooths && i < kGroup && g * kGroup + i < classes; ++i) {
-        totals.weights += weight_of(g * kGroup + i);
-        totals.weighted_logits += weight_of(g * kGroup + i) * (widen(values[u][i]) - chosen);
-      }
-    }
-  }
+  });
   const auto merge_lanes = [&] {
     for (int distance = 16; distance > 0; distance /= 2) {
       const Totals<T> other = shuffle_xor(totals, distance);
@@ -88,34 +102,22 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
   if (p.scales == nullptr) return;
   const W scale = static_cast<const W*>(p.scales)[blockIdx.x];
   const W factor = scale * (own_weight + each * totals.weights) / sum;
-#pragma unroll 1
-  for (int last = (groups - 1) / threads * threads + threadIdx.x; last >= 0; last -= kRound * threads) {
-    Group<T> values[kRound];
+  for_each_group([&](int g, Group<T>& values) {
+    const int place = static_cast<int>(target) - g * kGroup;
+    W shares[kGroup];
 #pragma unroll
-    for (int u = 0; u < kRound; ++u) {
-      const int g = last - u * threads;
-      if (g >= p.kept_groups && g < groups) load_vectors(values[u], row + g * kGroup);
-      if (g >= 0 && g < p.kept_groups) load_vectors(values[u], kept + g * kGroup);
+    for (int i = 0; i < kGroup; ++i) {
+      shares[i] = factor * reduce::exponential<T>(widen(values[i]) - top);
+      if (kSmooths) shares[i] -= scale * each * weight_of(g * kGroup + i);
+    }
+    if (place >= 0 && place < kGroup) {
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) shares[i] -= i == place ? scale * own_weight : 0;
     }
 #pragma unroll
-    for (int u = 0; u < kRound; ++u) {
-      const int g = last - u * threads, place = static_cast<int>(target) - g * kGroup;
-      if (g < 0 || g >= groups) continue;
-      W shares[kGroup];
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        shares[i] = factor * reduce::exponential<T>(widen(values[u][i]) - top);
-        if (kSmooths) shares[i] -= scale * each * weight_of(g * kGroup + i);
-      }
-      if (place >= 0 && place < kGroup) {
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i) shares[i] -= i == place ? scale * own_weight : 0;
-      }
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) values[u][i] = narrow<T>(shares[i]);
-      store_vectors(row + g * kGroup, values[u]);
-    }
-  }
+    for (int i = 0; i < kGroup; ++i) values[i] = narrow<T>(shares[i]);
+    store_vectors(row + g * kGroup, values);
+  });
 }
 
 }  // namespace

@@ -8,8 +8,12 @@ namespace strided::reduce {
 // x to the NaN record.
 void mark_nans(const Reduction& r, const Buffers& buffers, Stream stream);
 
-// dx = grad * exp(x - out), the gradient of logsumexp. `out` and `grad` are in the accumulator type. It takes up to
-// kMaxRank axes.
+// dx = grad * exp(x - out), the gradient of logsumexp. `out` and `grad` are in the accumulator type.
+constexpr int kSoftmaxRank = 5;
+inline bool suits_softmax(const Reduction& r) {
+  return r.axes.size() <= kSoftmaxRank &&
+         std::max({count(r.axes), reach(r.axes, X), reach(r.axes, GRAD)}) < INT32_MAX - (1 << 16);
+}
 void scaled_softmax(const Reduction& r, const Buffers& buffers, Stream stream);
 
 // Finishes the results, if the pass before left partial ones.

@@ -7,9 +7,7 @@ const std::vector<const Route*>& routes() {
   return all;
 }
 
-Route::Chosen choose(const Problem& problem, const Target& target) {
-  return select(routes(), problem, target.routes == Routes::kernels ? target.forcing(&folded::kRoute) : target);
-}
+Route::Chosen choose(const Problem& problem, const Target& target) { return select(routes(), problem, target); }
 
 Summary summarize(const Reduction& r, const Plan& plan) {
   std::string text = "kept=" + describe(r.kept) + " reduced=" + describe(r.reduced);

@@ -11,7 +11,6 @@ namespace strided::reduce {
   ROUTE(rows)                        \
   ROUTE(columns)                     \
   ROUTE(compact)                     \
-  ROUTE(folded)                      \
   ROUTE(loops)                       \
   ROUTE(reference)
 // clang-format on

@@ -1,4 +1,5 @@
-// The gradient of logsumexp. Threads go along dx in whole vectors, however its lines fall.
+// The gradient of logsumexp. Threads go along dx in whole vectors, however its lines fall. It has few instructions to
+// spare, so it counts in 32 bits.
 #include "strided/device/index.cuh"
 #include "strided/reduce/functors/logsumexp.cuh"
 #include "strided/reduce/kernels.h"
@@ -6,99 +7,96 @@
 namespace strided::reduce {
 namespace {
 
-constexpr int kVectorsPerThread = 2;
+constexpr int kVectorsPerThread = 4;
+
+// What the result does along a vector of dx.
+enum class Line : uint8_t {
+  reduced,  // stays put, but for one change of line; x lies as dx does
+  kept,     // moves on, with one change of line at most; x lies as dx does
+  any
+};
 
 template <class T>
 struct Params {
   const T* x;
   const Wide<T>*out, *grad;
   T* dx;
-  Indexer<3> lines;  // in x, the result and the incoming gradient
-  Divisor64 length;
-  int64_t step[3], elements;
+  ShortNest<kSoftmaxRank> axes;       // in x, the result and the incoming gradient
+  ShortNest<kSoftmaxRank - 1> lines;  // all but the first
+  unsigned elements;
 };
 
-// With kDense, x lies as dx does.
-template <class T, bool kDense>
+template <class T, Line kLine, int kLinesRank>
 __global__ void __launch_bounds__(kFlatThreads) softmax_kernel(const __grid_constant__ Params<T> p) {
   constexpr int V = kPerVector<T>;
-  const auto first_of = [](int u) {
-    return ((int64_t{blockIdx.x} * kVectorsPerThread + u) * kFlatThreads + threadIdx.x) * V;
-  };
+  const unsigned start = (blockIdx.x * kVectorsPerThread * kFlatThreads + threadIdx.x) * V;
+  const auto share = [](T x, Wide<T> out, Wide<T> grad) { return narrow<T>(grad * exponential<T>(widen(x) - out)); };
   begin_early_kernel();
-  T values[kVectorsPerThread][V];
+  if (kLine == Line::any || blockIdx.x + 1 == gridDim.x) {
+#pragma unroll 4
+    for (int i = 0; i < kVectorsPerThread * V; ++i) {
+      const unsigned element = start - threadIdx.x * (V - 1) + i * kFlatThreads;
+      const uint4 at = p.axes.template offsets<kSoftmaxRank>(element);
+      if (element < p.elements) p.dx[element] = share(p.x[at.x], p.out[at.y], p.grad[at.z]);
+    }
+    return;
+  }
+  constexpr int kFetched = kLine == Line::kept ? V : 2;
+  Vector<T, V> values[kVectorsPerThread];
+  Wide<T> out[kVectorsPerThread][kFetched], grad[kVectorsPerThread][kFetched];
+  int own[kVectorsPerThread];  // of a vector's elements, those in the line of its first
 #pragma unroll
   for (int u = 0; u < kVectorsPerThread; ++u) {
-    if (kDense && first_of(u) + V <= p.elements) load_vectors(values[u], p.x + first_of(u));
+    unsigned line = start + u * kFlatThreads * V;
+    values[u] = *reinterpret_cast<const Vector<T, V>*>(p.x + line);
+    const unsigned position = p.axes.size[0].divmod(line);
+    own[u] = p.axes.size[0].value - position;
+    const uint4 first = p.lines.template offsets<kLinesRank>(line);
+    const uint4 next = p.lines.template offsets<kLinesRank>(own[u] < V ? line + 1 : line);
+#pragma unroll
+    for (int v = 0; v < kFetched; ++v) {
+      const bool is_own = kLine == Line::kept ? v < own[u] : v == 0;
+      const unsigned along = kLine == Line::reduced ? 0 : is_own ? position + v : v - own[u];
+      out[u][v] = p.out[(is_own ? first : next).y + along * p.axes.stride[0][1]];
+      grad[u][v] = p.grad[(is_own ? first : next).z + along * p.axes.stride[0][2]];
+    }
   }
 #pragma unroll
   for (int u = 0; u < kVectorsPerThread; ++u) {
-    const int64_t left = p.elements - first_of(u);
-    if (left <= 0) return;
-    int64_t line = first_of(u);
-    const int64_t position = p.length.divmod(line);
-    const auto element = [&](const Offsets<3>& start, int64_t i, Wide<T> x) {
-      return narrow<T>(p.grad[start[2] + i * p.step[2]] * exponential<T>(x - p.out[start[1] + i * p.step[1]]));
+    const auto pick = [&](const Wide<T>* from, int v) {
+      return kLine == Line::kept ? from[v] : v < own[u] ? from[0] : from[1];
     };
-    const Offsets<3> start = p.lines(line);
-    const int64_t length = p.length.value;
-    if (left < V || length < V) {
-      // Lines that are shorter than a vector, and the end of dx.
-      Offsets<3> at = start;
-      int64_t i = position;
-      T results[V];
-#pragma unroll
-      for (int v = 0; v < V; ++v) {
-        if (v >= left) break;
-        results[v] = element(at, i, widen(kDense && left >= V ? values[u][v] : p.x[at[0] + i * p.step[0]]));
-        if (left < V) p.dx[first_of(u) + v] = results[v];
-        if (++i == length) i = 0, at = p.lines(++line);
-      }
-      if (left >= V) store_vectors(p.dx + first_of(u), results);
-      continue;
-    }
-    // The vector's first `own` elements are in this line, and the others in the next.
-    const int own = min(length - position, int64_t{V});
-    const Offsets<3> next = own < V ? p.lines(line + 1) : start;
-    if constexpr (!kDense) {
-#pragma unroll
-      for (int v = 0; v < V; ++v)
-        values[u][v] = p.x[v < own ? start[0] + (position + v) * p.step[0] : next[0] + (v - own) * p.step[0]];
-    }
     T results[V];
-    if (p.step[1] == 0) {
-      const Wide<T> out[] = {p.out[start[1]], p.out[next[1]]}, grad[] = {p.grad[start[2]], p.grad[next[2]]};
 #pragma unroll
-      for (int v = 0; v < V; ++v) {
-        const Wide<T> share = exponential<T>(widen(values[u][v]) - (v < own ? out[0] : out[1]));
-        results[v] = narrow<T>((v < own ? grad[0] : grad[1]) * share);
-      }
-    } else {
-#pragma unroll
-      for (int v = 0; v < V; ++v)
-        results[v] = element(v < own ? start : next, v < own ? position + v : v - own, widen(values[u][v]));
-    }
-    store_vectors(p.dx + first_of(u), results);
+    for (int v = 0; v < V; ++v) results[v] = share(values[u].at[v], pick(out[u], v), pick(grad[u], v));
+    store_vectors(p.dx + start + u * kFlatThreads * V, results);
   }
+}
+
+template <class T, Line kLine>
+auto kernel_for(size_t lines_rank) {
+  return lines_rank <= 1   ? softmax_kernel<T, kLine, 1>
+         : lines_rank == 2 ? softmax_kernel<T, kLine, 2>
+                           : softmax_kernel<T, kLine, kSoftmaxRank - 1>;
 }
 
 }  // namespace
 
 void scaled_softmax(const Reduction& r, const Buffers& buffers, Stream stream) {
-  const Axis<5> line = first(r.axes);
+  Axes<3> axes = project(r.axes, X, OUT, GRAD);
+  const size_t lines_rank = rest(axes).size();
+  while (axes.size() < kSoftmaxRank) axes.push_back({});
   dispatch_real(r.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const bool dense = r.x_is_dense() && r.alignment == kVectorBytes;
-    launch_flat<Start::early>(dense ? softmax_kernel<T, true> : softmax_kernel<T, false>,
-                              ceil_div(count(r.axes), kPerVector<T> * kVectorsPerThread), stream,
-                              {static_cast<const T*>(buffers.x),
-                               static_cast<const Wide<T>*>(buffers.out),
-                               static_cast<const Wide<T>*>(buffers.grad),
-                               static_cast<T*>(buffers.dx),
-                               Indexer<3>(project(rest(r.axes), X, OUT, GRAD)),
-                               Divisor64(line.size),
-                               {line.stride[X], line.stride[OUT], line.stride[GRAD]},
-                               count(r.axes)});
+    const bool dense = r.x_is_dense() && r.alignment == kVectorBytes && axes[0].size >= kPerVector<T>;
+    const auto kernel = !dense                 ? softmax_kernel<T, Line::any, 1>
+                        : r.inner_is_reduced() ? kernel_for<T, Line::reduced>(lines_rank)
+                                               : kernel_for<T, Line::kept>(lines_rank);
+    launch_flat<Start::early>(
+        kernel, ceil_div(count(axes), kPerVector<T> * kVectorsPerThread), stream,
+        {static_cast<const T*>(buffers.x), static_cast<const Wide<T>*>(buffers.out),
+         static_cast<const Wide<T>*>(buffers.grad), static_cast<T*>(buffers.dx), ShortNest<kSoftmaxRank>(axes),
+         ShortNest<kSoftmaxRank - 1>(rest(axes)), static_cast<unsigned>(count(axes))});
   });
 }
 

@@ -97,18 +97,21 @@ __global__ void __launch_bounds__(kFlatThreads) sum_kernel(const __grid_constant
     for (int i = 0; i < kInFlight * V; ++i) sums[i % V] += weights[i / V] * widen(values[i / V].at[i % V]);
   }
   W* pieces = static_cast<W*>(p.rows.pieces) + column;
-  if (kPieces) return store_vectors(pieces + job * p.rows.width, sums);
+  if constexpr (kPieces) {
+    store_vectors(pieces + job * p.rows.width, sums);
+  } else {
 #pragma unroll 4
-  for (uint32_t from = shared_from; from < end; from += kPiece) {
-    W more[V];
-    load_vectors(more, pieces + from / kPiece * p.rows.width);
+    for (uint32_t from = shared_from; from < end; from += kPiece) {
+      W more[V];
+      load_vectors(more, pieces + from / kPiece * p.rows.width);
 #pragma unroll
-    for (int v = 0; v < V; ++v) sums[v] += more[v];
+      for (int v = 0; v < V; ++v) sums[v] += more[v];
+    }
+    T results[V];
+#pragma unroll
+    for (int v = 0; v < V; ++v) results[v] = narrow<T>(sums[v]);
+    store_vectors(static_cast<T*>(p.rows.sums) + job * p.rows.width + column, results);
   }
-  T results[V];
-#pragma unroll
-  for (int v = 0; v < V; ++v) results[v] = narrow<T>(sums[v]);
-  store_vectors(static_cast<T*>(p.rows.sums) + job * p.rows.width + column, results);
 }
 
 template <bool kSorted>

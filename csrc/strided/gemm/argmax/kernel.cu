@@ -81,44 +81,51 @@ __global__ void __launch_bounds__(kThreads, 1) max_kernel(const __grid_constant_
     for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
       const Tile tile(p, index);
       const int start = tile.column * kTileBlocks * kSide;
-      // The mask is on its way while the tile is multiplied.
-      bool shown[kTileBlocks][2];
-      const bool* mask = p.mask + p.mask_batch.at(tile.item).offset;
+      // Lane b finds block b, since finding all four in turn would take longer than a short product.
+      const Piece block = p.columns.at(start + lane % kTileBlocks * kSide);
+      // Of a row's four lanes, the first writes it and the second writes the row eight below.
+      const Piece line = p.rows.at(tile.row * 2 * kSide + warp * kStrip + lane / 4 + lane % 2 * 8);
+      Key* keys = p.keys + p.batch.at(tile.item).offset + line.offset;
+      // A lane's eight columns of that block's mask are on their way while the tile is multiplied.
+      const int first_shown = lane / kTileBlocks * 8;
+      uint8_t shown[8];
+      if (p.mask != nullptr) {
+        const bool* mask =
+            p.mask + p.mask_batch.at(tile.item).offset + p.mask_columns.at(start + lane % kTileBlocks * kSide).offset;
 #pragma unroll
-      for (int b = 0; b < kTileBlocks; ++b) {
-        const Piece piece = p.mask_columns.at(start + b * kSide);
-#pragma unroll
-        for (int half = 0, column = lane; half < 2; ++half, column += 32) {
-          shown[b][half] = column < piece.valid;
-          if (p.mask != nullptr && column < piece.valid)
-            shown[b][half] = mask[piece.offset + column * p.mask_columns.strides[0]];
-        }
+        for (int i = 0; i < 8; ++i)
+          shown[i] = first_shown + i < block.valid ? mask[(first_shown + i) * p.mask_columns.strides[0]] : 0;
       }
       Sums<kTileBlocks> sums;
       multiply<T, kTileBlocks>(p, pipeline, warp, tile, sums);
 
-      // Of a row's four lanes, the first writes it and the second writes the row eight below.
-      const Piece line = p.rows.at(tile.row * 2 * kSide + warp * kStrip + lane / 4 + lane % 2 * 8);
-      Key* keys = p.keys + p.batch.at(tile.item).offset + line.offset;
+      uint64_t visible = block.valid >= kSide ? ~0ULL : (1ULL << max(block.valid, 0)) - 1;
+      if (p.mask != nullptr) {
+        uint32_t bits = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) bits |= (shown[i] != 0) << i;
+        visible = uint64_t{bits} << first_shown;
+#pragma unroll
+        for (int distance = kTileBlocks; distance < 32; distance *= 2) visible |= shuffle_xor(visible, distance);
+      }
       uint32_t running[2] = {};  // the ordered score, above 255 less the column within the tile
 #pragma unroll
       for (int b = 0; b < kTileBlocks; ++b) {
-        const Piece piece = p.columns.at(start + b * kSide);
-        if (piece.valid <= 0) break;
-        const uint64_t visible =
-            uint64_t{__ballot_sync(kWholeWarp, shown[b][1])} << 32 | __ballot_sync(kWholeWarp, shown[b][0]);
+        const int valid = shuffle(block.valid, b);
+        if (valid <= 0) break;
         uint32_t best[2];
-        best_of_block<T>(sums + 32 * b, visible, best);
+        best_of_block<T>(sums + 32 * b, shuffle(visible, b), best);
 #pragma unroll
         for (int row = 0; row < 2; ++row)
           running[row] = max(running[row], best[row] >> 6 << 8 | (3 - b) << 6 | best[row] & 63);
-        if (b + 1 < kTileBlocks && piece.valid > kSide) continue;
+        if (b + 1 < kTileBlocks && valid > kSide) continue;
 
         // The run or the tile ends here.
         uint32_t key = max(lane % 2 ? running[1] : running[0], shuffle_xor(lane % 2 ? running[0] : running[1], 1));
         key = max(key, shuffle_xor(key, 2));
-        const uint32_t column = p.columns.size - piece.valid - b * kSide + 255 - key % 256;
-        if (lane % 4 < 2 && line.valid > 0) atomicMax(keys + piece.offset, Key{key >> 8} << 32 | ~column);
+        const uint32_t column = p.columns.size - valid - b * kSide + 255 - key % 256;
+        Key* result = keys + shuffle(block.offset, b);
+        if (lane % 4 < 2 && line.valid > 0) atomicMax(result, Key{key >> 8} << 32 | ~column);
         running[0] = running[1] = 0;
       }
     }

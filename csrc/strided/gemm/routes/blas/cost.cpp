@@ -9,28 +9,28 @@ namespace {
 // How cuBLAS's kernels for one kind of product behave. They take square tiles of the result.
 struct Kind {
   int64_t side;
-  double start;               // microseconds
-  double per_tile, per_term;  // nanoseconds of the whole GPU
-  double latency;             // nanoseconds for each term of a block's sum
-  double memory_factor;       // over the time of a plain copy
-  double tiles_to_fill;       // for each multiprocessor
+  // Microseconds to start; nanoseconds of the whole GPU for a tile and for a term of one; nanoseconds that a block
+  // waits for a term; the time of its bytes over that of a plain copy; and the tiles that fill a multiprocessor.
+  const std::array<double, 6>& constants;
   double slowdown = 1;
 };
 
 Kind half_kind(const Product& core, int alignment) {
+  const Profile& fitted = profile();
+  const auto [long_sum, pointers, odd_small, odd_short] = fitted.blas_half_slowdowns;
   const bool single = count(core.batch) == 1;
   const int64_t k = count(core.k);
   // cuBLAS keeps its fastest tensor-core kernels for lines that start and end on 16 bytes. They take no pointer arrays.
   if (alignment == kVectorBytes) {
-    return single ? Kind{64, 2.5, 2.2, 0.012, 2.2, 0.87, 0.15, k > 20000 ? 1.3 : 1}
-                  : Kind{64, 2.8, 2.6, 0.0099, 1.1, 0.75, 0.21, core.batch.size() > 1 ? 1.4 : 1};
+    return single ? Kind{64, fitted.blas_half_one, k > 20000 ? long_sum : 1}
+                  : Kind{64, fitted.blas_half_batch, core.batch.size() > 1 ? pointers : 1};
   }
   if (!single && std::max(count(core.m), count(core.n)) <= 16)
-    return {16, 3.1, 1.2, 0.0094, 6.8, 0.74, 1.4, alignment < 4 && k > 64 ? 1.7 : 1};
-  if (alignment >= 4) return single ? Kind{64, 3.2, 3.4, 0.064, 5, 1.4, 0.33} : Kind{64, 3, 1.9, 0.014, 2.3, 1.8, 0.4};
-  if (!single) return {64, 3.1, 4.3, 0.039, 7.3, 2.5, 0.4};
+    return Kind{16, fitted.blas_half_small, alignment < 4 && k > 64 ? odd_small : 1};
+  if (alignment >= 4) return single ? Kind{64, fitted.blas_half_pairs_one} : Kind{64, fitted.blas_half_pairs_batch};
+  if (!single) return Kind{64, fitted.blas_half_odd_batch};
   // So short a sum is bound by its unaligned stores, and in fp16 often gets a kernel that takes twice as long again.
-  return {64, 4.4, 3.6, 0.11, 2.8, 1.6, 0.24, k <= 8 ? 1.25 : 1};
+  return Kind{64, fitted.blas_half_odd_one, k <= 8 ? odd_short : 1};
 }
 
 // A short sum gains nothing, and a narrow result only if the other two extents are long.
@@ -42,57 +42,57 @@ bool gains_by_tf32(const Product& core) {
 }
 
 Kind tf32_kind(const Product& core, int alignment) {
+  const Profile& fitted = profile();
   const bool single = count(core.batch) == 1;
   if (core.dtype == Dtype::c64)
-    return single ? Kind{32, 3.5, 0.05, 0.053, 15, 1.1, 0.05} : Kind{32, 2.8, 2.6, 0.045, 14, 0.9, 0.19};
-  if (alignment == kVectorBytes)
-    return single ? Kind{128, 3.6, 0.05, 0.15, 10, 1, 0.05} : Kind{64, 3, 2.5, 0.032, 5.6, 0.91, 0.23};
-  return single ? Kind{64, 3.6, 0.05, 0.086, 15, 1.5, 0.05} : Kind{64, 3.7, 4.3, 0.068, 10, 1.1, 0.091};
+    return single ? Kind{32, fitted.blas_tf32_c64_one} : Kind{32, fitted.blas_tf32_c64_batch};
+  if (alignment == kVectorBytes) return single ? Kind{128, fitted.blas_tf32_one} : Kind{64, fitted.blas_tf32_batch};
+  return single ? Kind{64, fitted.blas_tf32_odd_one} : Kind{64, fitted.blas_tf32_odd_batch};
 }
 
 // A single matrix and a batch get different kernels.
 Kind kind_of(const Product& core, int alignment, const Target& target) {
+  const Profile& fitted = profile();
   const bool single = count(core.batch) == 1;
   const int64_t shorter = std::min(count(core.m), count(core.n));
   if (shorter == 1) {
     // The matrix-vector kernels conjugate a matrix only if it is contiguous along the sum. Others get a large tile.
     const int matrix = count(core.m) > 1 ? A : B;
     if (single && core.outputs() > 1 && core.conj[matrix] && first(core.k).stride[matrix] != 1)
-      return {64, 3.1, 20, 0.58, 0, 1, 1};
-    if (single) return {16, 3.1, 0.62, 0.0094, 2.7, 0.94, 0.71};
-    if (!core.conj[A] && !core.conj[B]) return {16, 2.9, 0.72, 0.013, 0.83, 1.1, 0.59};
+      return Kind{64, fitted.blas_conjugate_vector};
+    if (single) return Kind{16, fitted.blas_vector_one};
+    if (!core.conj[A] && !core.conj[B]) return Kind{16, fitted.blas_vector_batch};
     // A conjugate keeps a batch from the matrix-vector kernels, and in complex128 it gets a very large tile.
-    if (core.dtype == Dtype::c128) return {64, 2.7, 21, 0.42, 5.1, 0.96, 0.78};
+    if (core.dtype == Dtype::c128) return Kind{64, fitted.blas_c128_conjugate_vectors};
   }
   if (is_half(core.dtype)) return half_kind(core, alignment);
   if (target.tf32 && gains_by_tf32(core)) return tf32_kind(core, alignment);
-  if (core.dtype == Dtype::f64)
-    return single ? Kind{32, 3.6, 2.4, 0.041, 6.8, 1.1, 0.28} : Kind{32, 3, 3, 0.047, 5.2, 0.72, 0.49};
-  if (core.dtype == Dtype::c64)
-    return single ? Kind{32, 3.4, 2, 0.15, 9.6, 0.85, 1.8} : Kind{32, 3, 2.9, 0.15, 16, 0.65, 1.3};
-  if (core.dtype == Dtype::c128)
-    return single ? Kind{16, 3.9, 1.7, 0.031, 3.4, 1.1, 0.6} : Kind{16, 4.4, 2.1, 0.032, 1.9, 0.92, 0.54};
+  if (core.dtype == Dtype::f64) return single ? Kind{32, fitted.blas_f64_one} : Kind{32, fitted.blas_f64_batch};
+  if (core.dtype == Dtype::c64) return single ? Kind{32, fitted.blas_c64_one} : Kind{32, fitted.blas_c64_batch};
+  if (core.dtype == Dtype::c128) return single ? Kind{16, fitted.blas_c128_one} : Kind{16, fitted.blas_c128_batch};
   // A batch of few rows has a kernel that splits a long sum, if both operands are contiguous along it.
   const Axis<3> k = first(core.k);
   if (!single && count(core.m) <= 16 && k.size >= 128 && k.stride[A] == 1 && k.stride[B] == 1)
-    return {32, 2.8, 1.7, 0.058, 4, 0.54, 1.2};
-  if (shorter <= 16)
-    return single ? Kind{32, 4.2, 1, 0.095, 9.2, 0.99, 0.48} : Kind{32, 2.8, 1.7, 0.058, 9.1, 0.54, 2.8};
-  return single ? Kind{32, 3.6, 0.92, 0.047, 8.8, 1.1, 1.1} : Kind{32, 2.7, 1.5, 0.043, 18, 0.54, 2.3};
+    return Kind{32, fitted.blas_f32_few_rows};
+  if (shorter <= 16) return single ? Kind{32, fitted.blas_f32_narrow_one} : Kind{32, fitted.blas_f32_narrow_batch};
+  return single ? Kind{32, fitted.blas_f32_one} : Kind{32, fitted.blas_f32_batch};
 }
 
 // These sometimes get a far slower kernel than is usual for their kind.
 double risk_of(const Product& core, int alignment) {
-  if (is_half(core.dtype) && alignment < kVectorBytes) return 1.1;
-  if (core.dtype == Dtype::f64 && alignment < kVectorBytes && std::min(count(core.m), count(core.n)) >= 64) return 1.2;
-  return core.dtype == Dtype::c128 && std::max(count(core.m), count(core.n)) <= 16 ? 1.25 : 1;
+  const auto [odd_half, odd_f64, small_c128] = profile().blas_risks;
+  if (is_half(core.dtype) && alignment < kVectorBytes) return odd_half;
+  if (core.dtype == Dtype::f64 && alignment < kVectorBytes && std::min(count(core.m), count(core.n)) >= 64)
+    return odd_f64;
+  return core.dtype == Dtype::c128 && std::max(count(core.m), count(core.n)) <= 16 ? small_c128 : 1;
 }
 
 // Large, aligned fp64 matrices take less than is usual for their kind.
 double share_at_best(const Product& core, int alignment) {
   if (core.dtype != Dtype::f64 || alignment < kVectorBytes) return 1;
   const int64_t least = std::min({count(core.m), count(core.n), count(core.k)});
-  return least >= 128 ? 0.8 : least >= 64 ? 0.86 : 1;
+  const auto [large, medium] = profile().blas_f64_shares;
+  return least >= 128 ? large : least >= 64 ? medium : 1;
 }
 
 // cuBLAS splits a long sum to fill the chip, but only that of a single matrix, poorly for a single result, and not for
@@ -144,18 +144,19 @@ double call_cost(const Plan& plan, const std::array<Matrix, 3>& matrices, const 
   }
 
   const Kind kind = kind_of(core, alignment, target);
+  const auto [start, per_tile, per_term, latency, memory_factor, tiles_to_fill] = kind.constants;
+  const auto [unhidden, filling_pointers, short_sum] = profile().blas;
   const double tiles = batch * static_cast<double>(ceil_div(m, kind.side) * ceil_div(n, kind.side));
-  const double compute = slowness(target) * tiles * (kind.per_tile + static_cast<double>(k) * kind.per_term) / 1000;
+  const double compute = slowness(target) * tiles * (per_tile + static_cast<double>(k) * per_term) / 1000;
   const auto pieces = static_cast<double>(pieces_of_sum(core));
-  const double busy = std::min(1.0, tiles * pieces / (kind.tiles_to_fill * target.processors));
-  const double moving = memory * kind.memory_factor;
-  const double waiting = kind.latency * static_cast<double>(k) / pieces / 1000;
-  const double running = (std::max(compute, moving) + 0.3 * std::min(compute, moving)) / busy;
-  const double pointer_arrays = core.batch.size() > 1 ? 1.5 : 0;
+  const double busy = std::min(1.0, tiles * pieces / (tiles_to_fill * target.processors));
+  const double moving = memory * memory_factor;
+  const double waiting = latency * static_cast<double>(k) / pieces / 1000;
+  const double running = (std::max(compute, moving) + unhidden * std::min(compute, moving)) / busy;
+  const double pointer_arrays = core.batch.size() > 1 ? filling_pointers : 0;
   // Very short sums measure slower than their kind.
-  const double slowdown = kind.slowdown * (k <= 8 ? 1.15 : 1) * share_at_best(core, alignment);
-  return kind.start + pointer_arrays + waiting + slowdown * risk_of(core, alignment) * running +
-         fp64_cost(core, target);
+  const double slowdown = kind.slowdown * (k <= 8 ? short_sum : 1) * share_at_best(core, alignment);
+  return start + pointer_arrays + waiting + slowdown * risk_of(core, alignment) * running + fp64_cost(core, target);
 }
 
 }  // namespace strided::gemm::blas

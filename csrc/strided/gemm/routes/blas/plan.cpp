@@ -221,8 +221,9 @@ class Search {
     }
     if (!matrices[C].row_major) return;
 
-    const bool epilogue = target_.cuda && !plan.transposed && alignment == kVectorBytes && !is_complex(p.dtype) &&
-                          p.batch.size() <= 1 && plan.steps.empty() && plan.partials == 0 && count(p.n) > 1;
+    const bool epilogue = target_.cuda && !plan.transposed && p.bias_stride == 0 && alignment == kVectorBytes &&
+                          !is_complex(p.dtype) && p.batch.size() <= 1 && plan.steps.empty() && plan.partials == 0 &&
+                          count(p.n) > 1;
     if (!epilogue) p.demote_bias();
     if (p.addend == Addend::result) {
       const auto bytes = static_cast<double>(product_.outputs() * size_of(p.dtype));

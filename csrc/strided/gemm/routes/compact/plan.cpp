@@ -31,17 +31,18 @@ double margin_of(const Product& p, double time) {
 }
 
 // A warp touches `lines` cache lines to read a term, and `written` to write its results.
-double estimate(const Plan& plan, double lines, double written, double bytes, const Target& target) {
+double estimate(const Plan& plan, double lines, double written, double bytes, const Request& request) {
+  const Target& target = request.target;
   const Product& p = plan.core;
   const auto rounds = static_cast<double>(ceil_div(count(p.k), int64_t{plan.lanes} * kInFlight));
   const auto blocks = static_cast<double>(ceil_div(p.outputs() * plan.lanes, kThreads));
-  const double term = std::max(lines, p.k.size() > 1 ? 7.0 : 3.5) + words_of(p.dtype) - 1;
-  const double warp = 35 + 3 * log2_of(plan.lanes) + 2 * written + rounds * kInFlight * term;
-  const double cycles = 700 * (rounds - 1) + warp * (kThreads / 32.0) * std::ceil(blocks / target.processors);
   // It starts sooner than other kernels, and in a backward pass two products share that start.
-  constexpr double kHeadStart = 2.4;
-  const double time = (is_half(p.dtype) ? 1 : 1.1) * kernel_cost(cycles, bytes, target) - kHeadStart;
-  return time + margin_of(p, time) + fp64_cost(p, target) + finishing_cost(plan, target);
+  const auto [deep_term, flat_term, per_warp, per_merge, per_line, per_round, wide, head_start] = profile().compact;
+  const double term = std::max(lines, p.k.size() > 1 ? deep_term : flat_term) + words_of(p.dtype) - 1;
+  const double warp = per_warp + per_merge * log2_of(plan.lanes) + per_line * written + rounds * kInFlight * term;
+  const double cycles = per_round * (rounds - 1) + warp * (kThreads / 32.0) * std::ceil(blocks / target.processors);
+  const double time = (is_half(p.dtype) ? 1 : wide) * kernel_cost(cycles, bytes, target) - head_start;
+  return time + (request.forced ? 0 : margin_of(p, time)) + fp64_cost(p, target) + finishing_cost(plan, target);
 }
 
 std::optional<Plan> make_plan(const Request& request) {
@@ -62,17 +63,18 @@ std::optional<Plan> make_plan(const Request& request) {
   Plan plan;
   plan.core = product;
   // The epilogue takes an offset in the result modulo the length of a row.
-  if (!has_unit_columns(product) || reach(outputs, C) != product.outputs()) plan.core.demote_bias();
+  if (!has_unit_columns(product) || product.bias_stride != 0 || reach(outputs, C) != product.outputs())
+    plan.core.demote_bias();
   const auto most_lanes = static_cast<int>(std::min<int64_t>(kThreads, next_power_of_two(ceil_div(terms, kInFlight))));
   for (size_t lead = 0; lead < choices(outputs); ++lead) {
     plan.order = outputs;
     lead_with(plan.order, lead);
     for (plan.lanes = most_lanes; plan.lanes >= std::max(most_lanes / 8, 1); plan.lanes /= 2) {
       for (const int adjacent : {32, 4, 1}) {
-        if (estimate(plan, 2, 1, bytes, target) >= least_so_far(request, best)) break;
+        if (estimate(plan, 2, 1, bytes, request) >= least_so_far(request, best)) break;
         plan.adjacent = std::min(adjacent, kThreads / plan.lanes);
         plan.microseconds =
-            estimate(plan, lines_touched(plan, A) + lines_touched(plan, B), lines_touched(plan, C), bytes, target);
+            estimate(plan, lines_touched(plan, A) + lines_touched(plan, B), lines_touched(plan, C), bytes, request);
         keep_faster(best, plan);
       }
     }

@@ -82,7 +82,9 @@ class Box {
   int64_t rows_, columns_;
 };
 
-double time_of(double cycles, double bytes, const Target& target) { return kernel_cost(cycles, bytes, target) - 1.7; }
+double time_of(double cycles, double bytes, const Target& target) {
+  return kernel_cost(cycles, bytes, target) - profile().dmma_head_start[0];
+}
 
 // The route has to win by more than the estimates' usual error, which is larger where a k-tile is half empty. The
 // smallest products are left to the compact route, whose two gradients share a launch.
@@ -129,28 +131,35 @@ int64_t tiles_of(const Plan& plan) {
 }
 
 // Cycles are a multiprocessor's.
-double estimate(const Plan& plan, const Accesses& accesses, double moved, const Target& target) {
+double estimate(const Plan& plan, const Accesses& accesses, double moved, const Request& request) {
+  const Target& target = request.target;
+  const auto [per_k_tile, tf32_area, fp64_area, per_request, per_line, end_area, per_written] = profile().dmma_busy;
+  const auto [per_stage, fp64_wait, deep_wait, addend_wait] = profile().dmma_waiting;
+  const auto [tf32_rate, fp64_rate, per_ragged, per_fetched, per_partial, splitting] = profile().dmma;
   const Product& p = plan.core;
   const Tile tile = tile_of(plan.shape, plan.tf32);
   const double area = tile.rows * tile.columns;
-  const double k_tile = 48 + (plan.tf32 ? 0.025 : 0.038) * area + 2.6 * accesses.requests + 0.16 * accesses.lines;
+  const double k_tile = per_k_tile + (plan.tf32 ? tf32_area : fp64_area) * area + per_request * accesses.requests +
+                        per_line * accesses.lines;
   const auto k_tiles = static_cast<double>(plan.k_tiles_per_split);
-  const double busy = k_tiles * k_tile + 0.24 * area + 0.37 * accesses.results / 32 * accesses.written_lines;
+  const double busy = k_tiles * k_tile + end_area * area + per_written * accesses.results / 32 * accesses.written_lines;
   // A block waits besides, for its k-tiles and for an addend. The other blocks of its wave hide that.
   const bool adds = p.addend != Addend::none && plan.partials == 0;
-  const double waiting = k_tiles * (770.0 / (tile.stages - 1) + (plan.tf32 ? 0 : 0.073 * area)) +
-                         (tile.stages > 2 ? 0.175 * area : 0) +
-                         (adds ? 1000 * std::ceil(accesses.results / (kThreads * kAddendsInFlight)) : 0);
+  const double waiting = k_tiles * (per_stage / (tile.stages - 1) + (plan.tf32 ? 0 : fp64_wait * area)) +
+                         (tile.stages > 2 ? deep_wait * area : 0) +
+                         (adds ? addend_wait * std::ceil(accesses.results / (kThreads * kAddendsInFlight)) : 0);
   const int64_t jobs = tiles_of(plan) * std::max<int64_t>(plan.partials, 1);
   const auto turns = static_cast<double>(ceil_div(jobs, target.processors));
   const auto waves = static_cast<double>(ceil_div(jobs, int64_t{tile.resident} * target.processors));
-  const double most_multiply_adds = plan.tf32 ? 320 : 111;  // in a cycle
+  const double most_multiply_adds = plan.tf32 ? tf32_rate : fp64_rate;  // in a cycle
   const double cycles = std::max(turns * busy + waves * waiting, turns * k_tiles * area * kDepth / most_multiply_adds);
   const double bytes =
-      moved + static_cast<double>(jobs) * (55 * accesses.ragged_runs + 0.16 * k_tiles * accesses.fetched_bytes) +
-      1.1 * static_cast<double>(plan.partials * p.outputs() * size_of(p.dtype));
-  const double time = time_of(cycles, bytes, target) + finishing_cost(plan, target) + (plan.partials != 0 ? 0.75 : 0);
-  return with_margin(time, p);
+      moved +
+      static_cast<double>(jobs) * (per_ragged * accesses.ragged_runs + per_fetched * k_tiles * accesses.fetched_bytes) +
+      per_partial * static_cast<double>(plan.partials * p.outputs() * size_of(p.dtype));
+  const double time =
+      time_of(cycles, bytes, target) + finishing_cost(plan, target) + (plan.partials != 0 ? splitting : 0);
+  return request.forced ? time : with_margin(time, p);
 }
 
 // The result is staged where the k-tiles were.
@@ -174,9 +183,9 @@ void consider(const Plan& whole, double moved, const Request& request, std::opti
     Plan plan = whole;
     plan.k_tiles_per_split = split_k(plan, k_tiles, blocks / tiles, least);
     if (std::exchange(last, plan.k_tiles_per_split) != plan.k_tiles_per_split &&
-        estimate(plan, least_accesses(plan), moved, target) < least_so_far(request, best)) {
+        estimate(plan, least_accesses(plan), moved, request) < least_so_far(request, best)) {
       plan.shared_bytes = shared_bytes_of(plan);
-      plan.microseconds = estimate(plan, accesses_of(plan), moved, target);
+      plan.microseconds = estimate(plan, accesses_of(plan), moved, request);
       keep_faster(best, plan);
     }
     if (plan.partials == 0 && blocks == room) return;
@@ -203,13 +212,13 @@ std::optional<Plan> make_plan(const Request& request) {
   if (!request.forced && !is_suited(product, target)) return std::nullopt;
   // Outside the half types, cuBLAS is at its best only on larger matrices.
   if (blas::is_plain(request, 256, 256)) return std::nullopt;
-  const double moved = 0.91 * bytes_moved(product, {});
+  const double moved = profile().dmma_bytes[0] * bytes_moved(product, {});
   if (time_of(0, moved, target) >= request.to_beat) return std::nullopt;
   std::optional<Plan> best;
   for_each_order(product, [&](const Product& ordered) {
     Plan plan;
     Product& p = plan.core = ordered;
-    if (!has_unit_columns(product)) p.demote_bias();
+    if (!has_unit_columns(product) || product.bias_stride != 0) p.demote_bias();
     plan.tf32 = target.tf32 && !is_double(p.dtype);
     // No tile is wider than it is tall.
     plan.transposed = count(p.n) > count(p.m);

@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 64 ? 6 : 2) mma_kernel(con
   T* tile = shared_memory<T>();
   const float alpha = p.io.adds ? 1 : p.io.alpha;
   if (p.io.is_bias) {
-    const T* bias = p.io.addends() + first_column;
+    const T* bias = p.io.addends() + item * p.io.bias_stride + first_column;
     for_each_pair([&](int, int column, float& first, float& second) {
       first = p.io.added(first, column < columns ? bias[column] : T{});
       second = p.io.added(second, column + 1 < columns ? bias[column + 1] : T{});

@@ -15,7 +15,7 @@ bool is_nearer(const Axis<3>& a, const Axis<3>& b, int operand) {
   return distance(a) <= distance(b);
 }
 
-// Multiprocessor cycles, measured on an H100, then set against the time that the bytes need.
+// Multiprocessor cycles, set against the time that the bytes need.
 double estimate(const Plan& plan, const Target& target) {
   const Product& p = plan.core;
   const Layout layout(p);
@@ -23,9 +23,12 @@ double estimate(const Plan& plan, const Target& target) {
   const int64_t n = count(p.n);
   const bool large = plan.tile == 128;
   const auto moving = [&](int operand) {
-    return (large ? 2.0 : 1.0) * (layout.width[operand] == 1 ? 290 : 490.0 / layout.width[operand]);
+    const auto [by_elements, by_vectors] = profile().mma_moving;
+    return (large ? 2.0 : 1.0) * (layout.width[operand] == 1 ? by_elements : by_vectors / layout.width[operand]);
   };
-  // A k-tile takes a least time, or that of its bytes at the L2 cache's 26 a cycle.
+  // A k-tile takes a least time, or that of its bytes at the L2 cache's rate.
+  const auto [large_k_tile, small_k_tile, l2_rate, partial_end, plain_end, hiding, per_byte, head_start] =
+      profile().mma;
   const auto mean = [](int64_t extent, int64_t side) {
     return static_cast<double>(extent) / static_cast<double>(ceil_div(extent, side));
   };
@@ -35,15 +38,15 @@ double estimate(const Plan& plan, const Target& target) {
     return mean(count(side), plan.tile) * static_cast<double>(std::clamp<int64_t>(spacing, 1, 16));
   };
   const double fetched = 2 * (lines(A, p.m) + lines(B, p.n)) * mean(first(p.k).size, kDepth);
-  const double k_tile = std::max(large ? 1340.0 : 325.0, fetched / 26) + moving(A) + moving(B);
-  const double ending = plan.partials != 0 ? 2150 : 60 + (p.adds_a_matrix() ? 4 : 1) * moving(C);
+  const double k_tile = std::max(large ? large_k_tile : small_k_tile, fetched / l2_rate) + moving(A) + moving(B);
+  const double ending = plan.partials != 0 ? partial_end : plain_end + (p.adds_a_matrix() ? 4 : 1) * moving(C);
   const double block = (large ? 4 : 1) * ending + k_tile * static_cast<double>(plan.k_tiles_per_split);
   const auto blocks = static_cast<double>(count(p.batch) * ceil_div(m, plan.tile) * ceil_div(n, plan.tile) *
                                           std::max<int64_t>(plan.partials, 1));
   // A multiprocessor needs this many blocks to hide their waits.
-  const double resident = large ? 2 : 2.8;
+  const double resident = large ? 2 : hiding;
   const double cycles = block * std::max(resident, blocks / target.processors);
-  return kernel_cost(cycles, 1.1 * bytes_moved(p, {}), target) - 0.9 + finishing_cost(plan, target);
+  return kernel_cost(cycles, per_byte * bytes_moved(p, {}), target) - head_start + finishing_cost(plan, target);
 }
 
 void split_sum(Plan& plan, const Target& target) {
@@ -68,7 +71,8 @@ std::optional<Plan> make_plan(const Request& request) {
       return;
     plan.transposed = !is_nearer(first(p.n), first(p.m), C);
     if (plan.transposed) p.transpose();
-    if (plan.transposed || !has_unit_columns(product)) p.demote_bias();
+    if (plan.transposed || !has_unit_columns(product) || (product.bias_stride != 0 && product.m.size() > 1))
+      p.demote_bias();
     split_sum(plan, target);
     plan.microseconds = estimate(plan, target);
     keep_faster(best, plan);

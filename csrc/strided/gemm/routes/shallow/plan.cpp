@@ -52,21 +52,27 @@ std::optional<double> estimate(const Plan& plan, const Request& request) {
 
   const auto terms = static_cast<double>(count(p.k));
   const double run = compiled_run(runs.longer, width);
+  const Profile& fitted = profile();
   const auto loading = [&](int operand) {
+    const auto [per_load, per_word, per_line] = fitted.shallow_load;
     // The first rounds are hidden by the load's other instructions.
     const double conflicts = std::max(0.0, bank_conflicts(runs.starts, operand, width) - 3);
-    return 0.41 + 1.24 * words_of(p.dtype) + 0.08 * touched(warp, operand, kLine) + conflicts;
+    return per_load + per_word * words_of(p.dtype) + per_line * touched(warp, operand, kLine) + conflicts;
   };
+  const auto [store_line, store_sector, block_line, whole_sector, part_sector, missing, head_start, per_term] =
+      fitted.shallow;
   const double per_warp = terms * (run * loading(A) + (runs.step[B] == 0 ? 1 : run) * loading(B)) +
-                          1.7 * run * touched(warp, C, kLine) + 0.15 * runs.longer * touched(warp, C, kSector);
+                          store_line * run * touched(warp, C, kLine) +
+                          store_sector * runs.longer * touched(warp, C, kSector);
   const double blocks = static_cast<double>(count(runs.starts)) / kBlock;
-  const double cycles = (per_warp * kBlock / 32 + 0.89 * lines) * blocks / target.processors;
+  const double cycles = (per_warp * kBlock / 32 + block_line * lines) * blocks / target.processors;
 
   const Axes<3> all = join(plan.order, p.k);
   const double written = touched(plan.order, C, kSector);
   const double written_in_part = std::max(0.0, blocks * touched(block, C, kSector) - written);
-  const double sectors = touched(all, A, kSector) + touched(all, B, kSector) + 0.81 * written + 2.8 * written_in_part;
-  return (misses ? 1.3 : 1) * kernel_cost(cycles, kSector * sectors, target) - 1.7 + 0.25 * terms +
+  const double sectors =
+      touched(all, A, kSector) + touched(all, B, kSector) + whole_sector * written + part_sector * written_in_part;
+  return (misses ? missing : 1) * kernel_cost(cycles, kSector * sectors, target) - head_start + per_term * terms +
          fp64_cost(p, target);
 }
 

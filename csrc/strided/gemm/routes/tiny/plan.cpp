@@ -12,23 +12,21 @@ namespace {
 
 // The microseconds that the tiny kernel adds to the usual start, and a warp's cycles for one term of a single element
 // and of a thread tile. Half and complex types have longer code.
-struct Kind {
-  double start, single, thread_tile;
-};
-
-Kind kind_of(Dtype dtype) {
-  if (is_half(dtype)) return {1.8, 2.3, 12};
-  if (dtype == Dtype::f32) return {-0.1, 2.4, 9.9};
-  if (dtype == Dtype::f64) return {-0.1, 3.3, 17};
-  return dtype == Dtype::c64 ? Kind{1.6, 2.6, 60} : Kind{1.1, 5.9, 13};
+const std::array<double, 3>& kind_of(Dtype dtype) {
+  const Profile& fitted = profile();
+  if (is_half(dtype)) return fitted.tiny_half;
+  if (dtype == Dtype::f32) return fitted.tiny_f32;
+  if (dtype == Dtype::f64) return fitted.tiny_f64;
+  return dtype == Dtype::c64 ? fitted.tiny_c64 : fitted.tiny_c128;
 }
 
 // A multiprocessor's cycles to stage an element of an operand.
 double staging_cycles(const Axes<3>& together, const Axis<3>& rows, const Axis<3>& columns, int operand, Dtype dtype) {
-  if (is_span(together, rows, columns, operand)) return 0.12;
+  const auto [in_span, apart, half, wide] = profile().tiny_staging;
+  if (is_span(together, rows, columns, operand)) return in_span;
   const Axes<1> matrix = collapse(project(Axes<3>{rows, columns}, operand), 0);
   const bool a_line_each = !matrix.empty() && matrix[0].stride[0] * size_of(dtype) >= 128;
-  return a_line_each ? 1.5 : is_half(dtype) ? 0.86 : 0.56;
+  return a_line_each ? apart : is_half(dtype) ? half : wide;
 }
 
 // Cycles are a multiprocessor's.
@@ -50,15 +48,16 @@ double estimate(const Plan& plan, const Target& target) {
     const int64_t ways = std::gcd(lines, 128 / size_of(accumulator(p.dtype)));
     if (operand != C) conflicts += std::min({ways, int64_t{plan.items}, ceil_div(32, per_item)}) - 1;
   }
-  const Kind kind = kind_of(p.dtype);
+  const auto [start, per_single, per_tile] = kind_of(p.dtype);
+  const auto [extra_terms, per_conflict, per_block, waiting, doubles, per_byte] = profile().tiny;
   const int64_t thread_tiles = plan.items * per_item;
-  const double per_warp = (static_cast<double>(k) + 5.3) * (plan.thread_tile > 1 ? kind.thread_tile : kind.single) +
-                          0.23 * static_cast<double>(k * conflicts * plan.thread_tile) * words_of(p.dtype);
+  const double per_warp = (static_cast<double>(k) + extra_terms) * (plan.thread_tile > 1 ? per_tile : per_single) +
+                          per_conflict * static_cast<double>(k * conflicts * plan.thread_tile) * words_of(p.dtype);
   const auto blocks = static_cast<double>(ceil_div(count(p.batch), plan.items) * ceil_div(count(p.m), plan.rows));
-  const double block = 220 + staging + static_cast<double>(ceil_div(thread_tiles, 32)) * per_warp;
-  const double alone = 1.7 * (staging + static_cast<double>(4 * ceil_div(thread_tiles, 128)) * per_warp);
-  const double cycles = (p.dtype == Dtype::f64 ? 1.25 : 1) * (alone + block * blocks / target.processors);
-  return kind.start + kernel_cost(cycles, 0.81 * bytes_moved(p, together), target) +
+  const double block = per_block + staging + static_cast<double>(ceil_div(thread_tiles, 32)) * per_warp;
+  const double alone = waiting * (staging + static_cast<double>(4 * ceil_div(thread_tiles, 128)) * per_warp);
+  const double cycles = (p.dtype == Dtype::f64 ? doubles : 1) * (alone + block * blocks / target.processors);
+  return start + kernel_cost(cycles, per_byte * bytes_moved(p, together), target) +
          fp64_cost(p, target, plan.thread_tile) + finishing_cost(plan, target);
 }
 

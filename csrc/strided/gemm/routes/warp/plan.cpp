@@ -1,6 +1,8 @@
 // Plans for the warp route: the axes that form its matrices, and the shape of a tile.
 #include "strided/gemm/routes/blas/plan.h"
 
+#include <tuple>
+
 #include "strided/gemm/cost.h"
 #include "strided/gemm/routes/warp/plan.h"
 #include "strided/gemm/search.h"
@@ -42,8 +44,9 @@ struct Kind {
 
 double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const Product& p = plan.core;
-  const Kind kind = is_half(p.dtype) ? Kind{44, 2.2, 0.36, 8.3, 1100, 1.3, 1.2, 0.9}
-                                     : Kind{56, 2.9, 0.89, 12.5, 1540, 1.04, 0.72, 2.7};
+  const auto kind = std::apply([](auto... constants) { return Kind{constants...}; },
+                               is_half(p.dtype) ? profile().warp_half : profile().warp_f64);
+  const auto [store_wait, head_start, unsplit, sharing] = profile().warp;
   const auto loading = [&](int operand, const Axes<3>& lines, int side) {
     const Fetch fetch = layout.fetch.at(operand);
     const int loads = side / kSide * (fetch == Fetch::terms ? 2 : fetch == Fetch::lines ? 4 : 8);
@@ -58,14 +61,15 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const auto k_tiles = static_cast<double>(plan.k_tiles_per_split);
   const double job =
       kind.job + k_tiles * (loading(A, p.m, plan.tile_m) + loading(B, p.n, plan.tile_n)) + kind.store * stores;
-  const double cycles = job * static_cast<double>(layout.jobs) / target.processors + kind.wait * k_tiles + 250 * stores;
+  const double cycles =
+      job * static_cast<double>(layout.jobs) / target.processors + kind.wait * k_tiles + store_wait * stores;
   const double bytes = bytes_moved(p, p.batch);
   const double time =
-      kernel_cost(cycles, kind.bytes * bytes + kind.shared_bytes * (bytes_fetched(p) - bytes), target) - 2.2;
+      kernel_cost(cycles, kind.bytes * bytes + kind.shared_bytes * (bytes_fetched(p) - bytes), target) - head_start;
   // Small half matrices whose sum has several k-tiles, and is not split, measure faster than the rest predicts.
   const bool whole =
       is_half(p.dtype) && std::max(count(p.m), count(p.n)) <= 32 && plan.partials == 0 && plan.k_tiles_per_split > 1;
-  return (whole ? 0.85 : 1) * (shares_sectors(p) ? 1.15 : 1) * time + finishing_cost(plan, target) +
+  return (whole ? unsplit : 1) * (shares_sectors(p) ? sharing : 1) * time + finishing_cost(plan, target) +
          kind.partials * static_cast<double>(plan.partials) / 1000;
 }
 

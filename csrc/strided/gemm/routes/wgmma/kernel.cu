@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kThreads, 1) tiles_kernel(const __grid_constan
       const Epilogue<float>& epilogue = p.epilogue;
       if (epilogue.adds) {
         patch.for_each_pair(sums, column, [&](float* pair, int valid, int64_t line, int64_t offset) {
-          const T* from = static_cast<const T*>(epilogue.addend) + (epilogue.is_bias ? 0 : line) + offset;
+          const T* from = static_cast<const T*>(epilogue.addend) +
+                          (epilogue.is_bias ? tile.item * epilogue.bias_stride : line) + offset;
 #pragma unroll
           for (int i = 0; i < 2; ++i)
             pair[i] = epilogue.added(pair[i], i < valid ? from[i * c.groups[1].strides[0]] : T{});

@@ -14,20 +14,22 @@ namespace {
 // Each operand's groups: M, N and K are 0, 1 and 2.
 constexpr int kGroups[3][2] = {{0, 2}, {1, 2}, {0, 1}};
 
-// Multiprocessor cycles for one block of an operand, measured on an H100.
+// Multiprocessor cycles for one block of an operand.
 double loading(Access access) {
+  const auto [by8, by4, by2, skewed] = profile().wgmma_loading;
   return access == Access::boxes ? 0
-         : access == Access::by8 ? 450
-         : access == Access::by4 ? 650
-         : access == Access::by2 ? 1100
-                                 : 900;
+         : access == Access::by8 ? by8
+         : access == Access::by4 ? by4
+         : access == Access::by2 ? by2
+                                 : skewed;
 }
 
 double storing(const Plan& plan, Access access) {
-  if (plan.partials != 0) return 1500;
-  return (plan.core.addend != Addend::none ? 900 : 0) + (access == Access::spans ? 600
-                                                         : access == Access::by8 ? 700
-                                                                                 : 2100);
+  const auto [partial, adding, spans, by8, ragged] = profile().wgmma_storing;
+  if (plan.partials != 0) return partial;
+  return (plan.core.addend != Addend::none ? adding : 0) + (access == Access::spans ? spans
+                                                            : access == Access::by8 ? by8
+                                                                                    : ragged);
 }
 
 // A wide tile of a result with short lines writes a sector or two at each of many places, and one that runs across the
@@ -35,15 +37,17 @@ double storing(const Plan& plan, Access access) {
 double scattering(const Plan& plan) {
   const Product& p = plan.core;
   if (p.n.size() <= 1 || plan.partials != 0) return 0;
-  if (least_stride(rest(p.n), C) < std::min(p.n[0].stride[C], least_stride(p.m, C))) return 2;
-  return p.n[0].size <= 24 ? 0.25 : 0;
+  const auto [across_lines, short_lines] = profile().wgmma_scattering;
+  if (least_stride(rest(p.n), C) < std::min(p.n[0].stride[C], least_stride(p.m, C))) return across_lines;
+  return p.n[0].size <= 24 ? short_lines : 0;
 }
 
 // The least microseconds for a result that has no lines, so that the L2 cache takes each element by itself.
 double single_writes(const Plan& plan) {
   const int64_t spacing = first(plan.core.n).stride[C];
   if (spacing <= 1 || plan.partials != 0) return 0;
-  return 0.9e-6 * static_cast<double>(plan.core.outputs()) * static_cast<double>(std::clamp<int64_t>(spacing, 5, 24));
+  return profile().wgmma_single_write[0] * static_cast<double>(plan.core.outputs()) *
+         static_cast<double>(std::clamp<int64_t>(spacing, 5, 24));
 }
 
 double estimate(const Plan& plan, const Layout& layout, const Target& target) {
@@ -52,15 +56,15 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const auto block = [&](int operand) {
     return layout.kept.at(operand) ? 0 : loading(layout.sides.at(operand).access);
   };
-  const double k_tile =
-      std::max({std::array{500.0, 640.0, 1000.0, 1450.0}.at(plan.tile_n / kSide - 1), 2 * block(A), blocks * block(B)});
+  const double k_tile = std::max({profile().wgmma_k_tile.at(plan.tile_n / kSide - 1), 2 * block(A), blocks * block(B)});
   const int64_t tiles = count(p.batch) * layout.down * layout.across * std::max<int64_t>(plan.partials, 1);
+  const auto [per_tile, start, head_start, few_stages] = profile().wgmma;
   const double tile =
-      k_tile * static_cast<double>(plan.k_tiles_per_split) + 500 + blocks * storing(plan, layout.sides[C].access);
-  const double cycles = 4000 + tile * static_cast<double>(ceil_div(tiles, target.processors));
-  const double time = (1 + blocks * scattering(plan)) * kernel_cost(cycles, bytes_moved(p, {}), target) - 0.6;
+      k_tile * static_cast<double>(plan.k_tiles_per_split) + per_tile + blocks * storing(plan, layout.sides[C].access);
+  const double cycles = start + tile * static_cast<double>(ceil_div(tiles, target.processors));
+  const double time = (1 + blocks * scattering(plan)) * kernel_cost(cycles, bytes_moved(p, {}), target) - head_start;
   // A wide tile leaves room for few stages, which hide less of the wait for memory.
-  return std::max((blocks > 2 ? 1.15 : 1) * time, single_writes(plan)) + finishing_cost(plan, target);
+  return std::max((blocks > 2 ? few_stages : 1) * time, single_writes(plan)) + finishing_cost(plan, target);
 }
 
 std::optional<Plan> make_plan(const Request& request) {

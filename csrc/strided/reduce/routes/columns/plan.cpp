@@ -115,6 +115,8 @@ Plan plan_backward(const Reduction& r, const Target& target) {
     return plan;
   }
   plan.width = column_width(r, [&](int columns) { return inner % columns == 0; });
+  // A warp that writes single halves is bound by its instructions.
+  if (plan.width == 1 && is_half(r.dtype) && inner % 2 == 0 && !has_few_columns(r)) plan.width = 2;
   if (plan.width == 1 && has_many_short_results(r, target) && r.length() * size_of(r.dtype) < 32)
     plan.order = Order::across_runs;
   // A long split spreads the cost of reading a record, which a thread does once for each of its columns.

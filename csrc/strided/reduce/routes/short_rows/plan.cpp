@@ -14,7 +14,9 @@ std::optional<Plan> make_plan(const Request& request) {
   const Target& target = request.target;
   if (!suits_kernels(request) || r.reduced.size() != 1 || !r.x_is_dense()) return std::nullopt;
   const int64_t bytes = r.length() * size_of(r.dtype);
-  const bool odd = first(r.axes).size * size_of(r.dtype) % kVectorBytes != 0;
+  // An extremum's lanes would also spend long on the part-filled group of a short row.
+  const bool ragged = !is_sum(pass) && r.inner_is_reduced() && r.length() % kGroup != 0 && bytes < 128;
+  const bool odd = ragged || first(r.axes).size * size_of(r.dtype) % kVectorBytes != 0;
   if (bytes > (odd ? 640 : r.inner_is_reduced() ? 32 : 0)) return std::nullopt;
   // A few long rows are finished sooner by many lanes each.
   if (r.length() > 32 && r.outputs() < int64_t{32} * target.processors) return std::nullopt;

@@ -12,14 +12,17 @@ double estimate(const Plan& plan, const Target& target) {
   const Layout layout(plan.core, plan.splits);
   const auto loading = [&](int operand) {
     const Access access = layout.sides[operand].access;
-    return access == Access::by8 ? 520 : access == Access::skewed ? 850 : 580;
+    const auto [by8, skewed, narrower] = profile().gradients_wgmma_loading;
+    return access == Access::by8 ? by8 : access == Access::skewed ? skewed : narrower;
   };
-  const int step = layout.n_blocks * loading(G) +
-                   layout.k_blocks * (loading(X) + (layout.sides[DX].access == Access::by8 ? 200 : 450));
-  const int64_t split =
-      1200 + ceil_div(layout.steps, plan.splits) * step + int64_t{1500} * layout.n_blocks * layout.k_blocks;
-  const int64_t cycles = ceil_div(count(plan.core.batch) * plan.splits, plan.blocks) * split;
-  return 3 + cost_of(plan, static_cast<double>(cycles), target);
+  const auto [whole_store, ragged_store, per_split, per_block, start] = profile().gradients_wgmma;
+  const double step =
+      layout.n_blocks * loading(G) +
+      layout.k_blocks * (loading(X) + (layout.sides[DX].access == Access::by8 ? whole_store : ragged_store));
+  const double split = per_split + static_cast<double>(ceil_div(layout.steps, plan.splits)) * step +
+                       per_block * layout.n_blocks * layout.k_blocks;
+  return start + cost_of(plan, static_cast<double>(ceil_div(count(plan.core.batch) * plan.splits, plan.blocks)) * split,
+                         target);
 }
 
 std::optional<Plan> make_plan(const Request& request) {

@@ -4,14 +4,28 @@
 namespace strided::factor::staged {
 namespace {
 
+// A factor's diagonal holds square roots, which are far from both ends of the range. That makes fp32's quick division
+// safe, and it has no branch to hold up the steps after it.
+struct OverRoot {
+  template <class T>
+  STRIDED_INLINE T operator()(T rest, T entry) const {
+    if constexpr (sizeof(real_part(entry)) == sizeof(float)) {
+      return trsm::Reciprocal<T>::scaled(rest, __fdividef(1, real_part(entry)));
+    } else {
+      return trsm::Reciprocal<T>::scaled(rest, 1 / real_part(entry));
+    }
+  }
+};
+
 // A lane to each row of a diagonal block, in registers. Returns the first column that is not positive, from 1, or 0.
 template <int kLanes, class T>
 STRIDED_INLINE int factor_diagonal(const Tile<T>& a, const Tile<T>& l, int width, int item, int row, bool exists) {
   using Scaling = trsm::Reciprocal<T>;
   const bool live = exists && row < width;
   T own[kLanes];
+  typename Scaling::Real own_pivot = 1;
 #pragma unroll
-  for (int j = 0; j < kLanes; ++j) own[j] = live && j <= row ? a(item, row, j) : T{};
+  for (int j = 0; j < kLanes; ++j) own[j] = row < width && j <= row ? a(item, row, j) : T{};
   __syncwarp();
   int failed = 0;
 #pragma unroll
@@ -19,15 +33,17 @@ STRIDED_INLINE int factor_diagonal(const Tile<T>& a, const Tile<T>& l, int width
     if (k >= width) break;
     const auto pivot = shuffle(real_part(own[k]), k, kLanes);
     if (!(pivot > 0) && failed == 0) failed = k + 1;
-    const auto root = sqrt(pivot);
-    own[k] = row == k ? T{root} : Scaling::scaled(own[k], 1 / root);
+    if (row == k) own_pivot = pivot;
+    own[k] = Scaling::scaled(own[k], rsqrt(pivot));
 #pragma unroll
     for (int j = k + 1; j < kLanes; ++j) add_product(own[j], -own[k], conj_if(true, shuffle(own[k], j, kLanes)));
   }
 #pragma unroll
   for (int j = 0; j < kLanes; ++j) {
-    if (live && j < width) l(item, row, j) = j <= row ? own[j] : T{};
+    if (live && j < width) l(item, row, j) = j < row ? own[j] : T{};
   }
+  // The imaginary part is the zero that was just written.
+  if (live) reinterpret_cast<typename Scaling::Real&>(l(item, row, row)) = sqrt(own_pivot);
   return failed;
 }
 
@@ -54,9 +70,9 @@ __global__ void __launch_bounds__(kMostThreads) cholesky_kernel(const __grid_con
 
     const Tile<T> panel = l.from(next, start), trailing = a.from(next, next);
     for_each_column(block.items, below, [&](int item, int row) {
-      substitute<kPanel, false>(
+      substitute<kPanel, true>(
           diagonal, true, kPanel, panel.transposed(), item, row, [&](int j) { return a(item, next + row, start + j); },
-          Divide{});
+          OverRoot{});
 #pragma unroll
       for (int j = 0; j < kPanel; ++j) l(item, start + j, next + row) = T{};
     });
@@ -92,7 +108,7 @@ STRIDED_INLINE void differentiate_diagonal(const Tile<T>& l, const Tile<T>& g, i
   for (int side = 0; side < 2; ++side) {
     __syncthreads();
     for_each_column(items, width, [&](int item, int j) {
-      solve_upper<kPanel, false>(l.transposed(), false, width, side == 0 ? g : g.transposed(), item, j);
+      solve_upper<kPanel, false>(l.transposed(), false, width, side == 0 ? g : g.transposed(), item, j, OverRoot{});
     });
   }
   __syncthreads();
@@ -115,7 +131,8 @@ __global__ void __launch_bounds__(kMostThreads) gradient_kernel(const __grid_con
                   [&](int item, int i, int j, T sum) { own(item, i, j) = own(item, i, j) / 2 - sum; });
       __syncthreads();
       for_each_column(block.items, below, [&](int item, int row) {
-        solve_upper<kPanel, false>(l.from(start, start).transposed(), false, kPanel, own.transposed(), item, row);
+        solve_upper<kPanel, true>(l.from(start, start).transposed(), false, kPanel, own.transposed(), item, row,
+                                  OverRoot{});
 #pragma unroll
         for (int j = 0; j < kPanel; ++j) g(item, start + j, next + row) = own(item, row, j);
       });

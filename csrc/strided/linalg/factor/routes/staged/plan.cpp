@@ -1,14 +1,10 @@
 #include "strided/linalg/factor/routes/staged/plan.h"
 
-#include <cstdlib>
-
 namespace strided::factor::staged {
 namespace {
 
-int64_t knob(const char* name, int64_t usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
-
 // Sized so that several blocks share a multiprocessor, and some load while others compute.
-#define kStagedBytes (knob("KB", 24) * 1024)
+constexpr int64_t kStagedBytes = int64_t{24} * 1024;
 
 // The elements that one item has in shared memory, by operand.
 std::array<int64_t, 5> areas(const Problem& p, int64_t columns, bool fused) {
@@ -58,7 +54,7 @@ std::optional<Plan> make_plan(const Request& request) {
   const bool whole = p.operation != Operation::solve && !by_factor;
   // While each matrix has a multiprocessor to itself, one launch is sooner done than several.
   const int64_t most =
-      systems <= target.processors || request.forced ? target.shared_bytes - 1024 : knob("MB", 36) * 1024;
+      systems <= target.processors || request.forced ? target.shared_bytes - 1024 : kStagedBytes * 3 / 2;
   plan.fused = p.wants_gradient && !shared && !(by_factor && is_complex(p.dtype)) && total <= 128 &&
                bytes_of(p, total, true) <= std::min<int64_t>(most, 64 * 1024);
   int64_t columns = total;
@@ -68,13 +64,13 @@ std::optional<Plan> make_plan(const Request& request) {
   if (one > (p.is_cholesky() || by_factor ? most : target.shared_bytes - 1024)) return std::nullopt;
   // A thread takes a whole column, so two triangular solves are faster on few columns of a long one, and on a shared
   // factor.
-  if (by_factor && !request.forced && n > 16 && (shared || n > knob("CS", 32) || 4 * total < n)) return std::nullopt;
+  if (by_factor && !request.forced && n > 16 && (shared || n > 32 || 4 * total < n)) return std::nullopt;
 
   // The lanes of a factorisation, or the columns of a solve, fill whole rounds of the block's threads.
   const int64_t jobs = by_factor ? columns : std::clamp<int64_t>(next_power_of_two(n), 4, p.is_cholesky() ? 16 : 32);
   const int64_t round = std::max<int64_t>(1, plan.threads / jobs);
-  int64_t items = std::min({std::max(kStagedBytes / one, std::min(round, knob("RB", 48) * 1024 / one)),
-                            knob("RO", 4) * round, ceil_div(systems, int64_t{2} * target.processors)});
+  int64_t items = std::min({std::max(kStagedBytes / one, std::min(round, 2 * kStagedBytes / one)), 4 * round,
+                            ceil_div(systems, int64_t{2} * target.processors)});
   if (items > 4) items -= items % (items > round ? round : 4);
   plan.items = static_cast<int>(columns < total ? 1 : std::max<int64_t>(items, 1));
   plan.columns = static_cast<int>(columns);

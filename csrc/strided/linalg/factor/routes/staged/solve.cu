@@ -12,6 +12,19 @@ STRIDED_INLINE unsigned pivot_key(T value, int row) {
   return (size == 0 ? 1 : (bits & INT32_MAX) / 64 + 2) * 32 + 31 - row;
 }
 
+template <int kLanes>
+STRIDED_INLINE unsigned greatest_of_lanes(unsigned key) {
+#if __CUDA_ARCH__ >= 800
+  if (kLanes == 32) key = __reduce_max_sync(kWholeWarp, key);
+  constexpr int kFirstDistance = kLanes % 32 / 2;
+#else
+  constexpr int kFirstDistance = kLanes / 2;
+#endif
+#pragma unroll
+  for (int distance = kFirstDistance; distance > 0; distance /= 2) key = max(key, shuffle_xor(key, distance));
+  return key;
+}
+
 // A lane to each row, in registers. Rows are not exchanged: each is written back where its turn as the pivot puts it,
 // and `origins` says where it came from. Returns the first column with no pivot, from 1, or 0.
 template <int kLanes, class T>
@@ -19,7 +32,7 @@ STRIDED_INLINE int factor_lu(const Tile<T>& a, uint8_t* origins, int n, int item
   const bool live = exists && row < n;
   T own[kLanes];
 #pragma unroll
-  for (int j = 0; j < kLanes; ++j) own[j] = live && j < n ? a(item, row, j) : T{};
+  for (int j = 0; j < kLanes; ++j) own[j] = row < n && j < n ? a(item, row, j) : T{};
   __syncwarp();
   bool waiting = row < n;
   int place = 0, failed = 0;
@@ -27,8 +40,7 @@ STRIDED_INLINE int factor_lu(const Tile<T>& a, uint8_t* origins, int n, int item
   for (int k = 0; k < kLanes; ++k) {
     if (k >= n) break;
     unsigned key = waiting ? pivot_key(own[k], row) : 0;
-#pragma unroll
-    for (int distance = kLanes / 2; distance > 0; distance /= 2) key = max(key, shuffle_xor(key, distance));
+    key = greatest_of_lanes<kLanes>(key);
     const int chosen = 31 - key % 32;
     const bool singular = key / 32 == 1;
     if (singular && failed == 0) failed = k + 1;

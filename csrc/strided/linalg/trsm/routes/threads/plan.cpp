@@ -14,7 +14,11 @@ int64_t elements_of(int64_t n, int64_t columns, int64_t sides) {
 std::optional<Plan> plan_whole_systems(const Request& request) {
   const System& s = request.problem;
   const int64_t columns = count(s.columns);
-  if (s.columns.size() > 1 || s.order() > 128 || columns > kThreads || !request.forced) return std::nullopt;
+  if (s.columns.size() > 1 || s.order() > 128 || columns > kThreads) return std::nullopt;
+  // A thread has a whole column, so there must be many, and enough in each block.
+  const bool fills = s.order() <= (size_of(s.dtype) == 4 ? 40 : 24) && columns >= 4 && !is_complex(s.dtype) &&
+                     count(s.batch) * columns >= int64_t{4} * kThreads * request.target.processors;
+  if (!fills && !request.forced) return std::nullopt;
   Plan plan;
   plan.core = s;
   plan.fused = s.wants_gradient;

@@ -1,0 +1,24 @@
+// The fitted constants of the estimates. Hopper's are the only ones so far, and gemm/cost.h scales them to other GPUs.
+#pragma once
+
+#include <array>
+#include <initializer_list>
+
+namespace strided {
+
+struct Profile {
+#define STRIDED_FITTED(name, ...) \
+  std::array<double, std::initializer_list<double>{__VA_ARGS__}.size()> name{__VA_ARGS__};
+#include "strided/profiles/hopper.h"
+#undef STRIDED_FITTED
+};
+
+// Calibration puts constants on trial here. Plans that are made meanwhile must not be kept.
+inline thread_local const Profile* trial_profile = nullptr;
+
+inline const Profile& profile() {
+  static constexpr Profile kHopper{};
+  return trial_profile != nullptr ? *trial_profile : kHopper;
+}
+
+}  // namespace strided
