@@ -125,6 +125,8 @@ def takes(route: str, plan: Explanation) -> bool:
         return fused and plan["dy"].route == name
     if family == "solve_grad":
         return not fused and (" k=" in plan["da"].detail if name == "product" else plan["da"].route == name)
+    if route == "factor.blocked":  # whose steps include solves, which have a route of that name too
+        return any(step.route == name and "columns=" not in step.detail for step in plan.steps)
     steps = plan.forward if fused and family == "matmul" else plan.steps
     return any(step.route == name and step.result != "dbias" for step in steps)
 

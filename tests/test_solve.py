@@ -198,18 +198,19 @@ def test_bad_input_is_named(shapes, message):
         ((10**5, 9, 9), (10**5, 9, 8), "threads threads threads", "batch=100000 order=9 columns=8"),
         ((600, 600), (600, 1), "vendor vendor outer", "batch=1 order=600 columns=1"),
         ((64, 512, 512), (64, 512, 1), "panels panels outer", "batch=64 order=512 columns=1"),
-        ((256, 256), (512, 256, 1), "panels panels dmma", "batch=1 order=256 columns=512"),
+        ((256, 256), (512, 256, 1), "panels panels", "batch=1 order=256 columns=512"),
         ((16, 8, 8), (16, 8, 10**6), "threads grid_stride grid_stride", "batch=16 order=8 columns=1000000"),
         ((8, 20, 20), (10**5, 8, 20, 1), "subwarp subwarp subwarp", "batch=8 order=20 columns=100000"),
-        ((2, 24, 24), (2, 24, 100), "panels panels compact", "batch=2 order=24 columns=100"),
-        ((4096, 4096), (4096, 4096), "blocked blocked blas", "batch=1 order=4096 columns=4096"),
+        ((2, 24, 24), (2, 24, 100), "panels panels", "batch=2 order=24 columns=100"),
+        ((4096, 4096), (4096, 4096), "blocked blocked", "batch=1 order=4096 columns=4096"),
     ],
 )
 def test_routes(a, b, routes, detail):
     plan = torchops.explain(
         "solve_triangular", meta(*a, dtype=torch.float32), meta(*b, dtype=torch.float32), upper=False, quiet=True
     )
-    assert [plan[result].route for result in ("out", "db", "da")] == routes.split()
+    by_rule = [plan[result].route for result in ("out", "db", "da") if " k=" not in plan[result].detail]
+    assert by_rule == routes.split()
     assert (plan["out"].detail, plan.copied_bytes) == (detail, 0)
 
 

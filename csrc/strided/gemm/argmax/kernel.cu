@@ -77,21 +77,22 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 1) max_kernel(const __grid_constant__ Params p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   take_roles<kTileBlocks>(p, [&](Pipeline pipeline, int warp) {
+    static_assert(kTileBlocks <= 4);
     const int lane = lane_index();
     for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
       const Tile tile(p, index);
       const int start = tile.column * kTileBlocks * kSide;
-      // Lane b finds block b, since finding all four in turn would take longer than a short product.
-      const Piece block = p.columns.at(start + lane % kTileBlocks * kSide);
+      // Lane b of every four finds block b, since finding them in turn would take longer than a short product.
+      const Piece block = p.columns.at(start + lane % 4 * kSide);
       // Of a row's four lanes, the first writes it and the second writes the row eight below.
       const Piece line = p.rows.at(tile.row * 2 * kSide + warp * kStrip + lane / 4 + lane % 2 * 8);
       Key* keys = p.keys + p.batch.at(tile.item).offset + line.offset;
       // A lane's eight columns of that block's mask are on their way while the tile is multiplied.
-      const int first_shown = lane / kTileBlocks * 8;
+      const int first_shown = lane / 4 * 8;
       uint8_t shown[8];
       if (p.mask != nullptr) {
         const bool* mask =
-            p.mask + p.mask_batch.at(tile.item).offset + p.mask_columns.at(start + lane % kTileBlocks * kSide).offset;
+            p.mask + p.mask_batch.at(tile.item).offset + p.mask_columns.at(start + lane % 4 * kSide).offset;
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           shown[i] = first_shown + i < block.valid ? mask[(first_shown + i) * p.mask_columns.strides[0]] : 0;
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, 1) max_kernel(const __grid_constant_
         for (int i = 0; i < 8; ++i) bits |= (shown[i] != 0) << i;
         visible = uint64_t{bits} << first_shown;
 #pragma unroll
-        for (int distance = kTileBlocks; distance < 32; distance *= 2) visible |= shuffle_xor(visible, distance);
+        for (int distance = 4; distance < 32; distance *= 2) visible |= shuffle_xor(visible, distance);
       }
       uint32_t running[2] = {};  // the ordered score, above 255 less the column within the tile
 #pragma unroll
