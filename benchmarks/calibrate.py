@@ -69,10 +69,10 @@ def _run(route: str, x: Tensor, y: Tensor, grad: Tensor) -> None:
         torch.ops.torchops.matmul_grad(x, y, grad) if is_backward(route) else torchops.matmul(x, y)
 
 
-def measure(count: int, seed: int, constants: Tensor) -> dict[str, Any]:
+def measure(count: int, seed: int, constants: Tensor, gpu: str) -> dict[str, Any]:
     times = []
     for product in products(count, seed):
-        routes = contenders(product.inputs("meta"), constants, "cuda")
+        routes = contenders(product.inputs("meta"), constants, gpu)
         x, y = product.inputs("cuda")
         steps = [partial(_run, route, x, y, grad) for grad in [torchops.matmul(x, y)] for route in routes]
         times.append(dict(zip(routes, in_turns(steps, milliseconds=0) if steps else [], strict=True)))
@@ -131,14 +131,14 @@ def main() -> None:
     parser.add_argument("times", type=Path, help="the JSON file that measure writes and fit reads")
     parser.add_argument("--products", type=int, default=1500)
     parser.add_argument("--seed", type=int, default=100)
-    parser.add_argument("--gpu", default="H100", help="the GPU that was measured, as explain names it")
+    parser.add_argument("--gpu", default="H100", help="the GPU that is measured, as explain names it")
     args = parser.parse_args()
     profile = PROFILE.read_text()
     start = constants_of(profile)
     if args.command == "measure":
         if not torch.cuda.is_available():
             parser.error("measure needs a GPU")
-        args.times.write_text(json.dumps(measure(args.products, args.seed, start)))
+        args.times.write_text(json.dumps(measure(args.products, args.seed, start, args.gpu)))
         return
     samples = samples_of(json.loads(args.times.read_text()))
     fitted = fit([s for s in samples if s.problem % 4], start, args.gpu)

@@ -13,6 +13,9 @@ from torchops._out import deliver
 
 ops._factor_gradient_is_triangular()  # asks torch now, where it cannot be mistaken for a call of the program's
 
+# Torch's stubs lack those of linalg.
+_TUPLES: Any = torch.return_types
+
 
 def _delivered(results: tuple[Tensor, Tensor], out: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
     return results if out is None else (deliver(results[0], out[0]), deliver(results[1], out[1]))
@@ -28,7 +31,7 @@ def cholesky(input: Tensor, *, upper: bool = False, out: Tensor | None = None) -
 def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = False, out: Any = None) -> Any:
     """`torch.linalg.cholesky_ex`: the factor `L`, and LAPACK's `info` for each matrix."""
     results = ops.cholesky_ex.default(input, upper=upper, check_errors=check_errors)
-    return torch.return_types.linalg_cholesky_ex(_delivered(results, out))
+    return _TUPLES.linalg_cholesky_ex(_delivered(results, out))
 
 
 @or_torch(torch.cholesky_solve)
@@ -46,7 +49,7 @@ def inv(A: Tensor, *, out: Tensor | None = None) -> Tensor:
 @or_torch(torch.linalg.inv_ex)
 def inv_ex(A: Tensor, *, check_errors: bool = False, out: Any = None) -> Any:
     """`torch.linalg.inv_ex`: the `inverse`, and LAPACK's `info` for each matrix."""
-    return torch.return_types.linalg_inv_ex(_delivered(ops.inv_ex.default(A, check_errors=check_errors), out))
+    return _TUPLES.linalg_inv_ex(_delivered(ops.inv_ex.default(A, check_errors=check_errors), out))
 
 
 @or_torch(torch.linalg.solve)
@@ -59,4 +62,4 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True, out: Tensor | None = None)
 def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False, out: Any = None) -> Any:
     """`torch.linalg.solve_ex`: the `result`, and LAPACK's `info` for each matrix."""
     results = ops.solve_ex.default(A, B, left=left, check_errors=check_errors)
-    return torch.return_types.linalg_solve_ex(_delivered(results, out))
+    return _TUPLES.linalg_solve_ex(_delivered(results, out))

@@ -90,10 +90,8 @@ def _max_of_product(node: Node, input: Any, dim: Any, keepdim: bool = False) -> 
     result, reason, taken = value_of(node), _hindrance(node, (*factors, *hidden)), False
     args = (equation, *factors, *(hidden or [None]), dim, keepdim, result.dtype)
     if reason is None:
-        masks = [stand_in(mask, value_of(mask)) for mask in hidden]
-        routes = _routes(
-            result.device, equation, *(stand_in(t, result) for t in factors), *(masks or [None]), *args[4:]
-        )
+        mask = stand_in(hidden[0], value_of(hidden[0])) if hidden else None
+        routes = _routes(result.device, equation, *(stand_in(t, result) for t in factors), mask, *args[4:])
         if not routes:
             return None
         # Without the fused kernel, the gain is in the backward.
@@ -142,7 +140,8 @@ def _loss_of_linear(
         layer = layer.args[0]
     if not _is_link(layer, (F.linear,)) or layer.kwargs or size_average is not None or reduce is not None:
         return None
-    x, matrix, bias = (*layer.args, None)[:3]
+    x, matrix, *rest = layer.args
+    bias = rest[0] if rest else None
     operands = [t for t in (x, matrix, target, bias, weight) if t is not None]
     if not all(map(is_plain, operands)) or isinstance(ignore_index, Node) or isinstance(label_smoothing, Node):
         return None
