@@ -36,8 +36,8 @@ Tensor estimates(const Tensor& x, const Tensor& y, bool gradients, const Tensor&
   };
 
   Profile trial;
-  trial_profile = &trial;
-  const auto restore = c10::make_scope_exit([] { trial_profile = nullptr; });
+  try_profile(&trial);
+  const auto restore = c10::make_scope_exit([] { try_profile(nullptr); });
   Tensor times = trials.new_empty({trials.size(0)});
   for (int64_t row = 0; row < trials.size(0); ++row) {
     std::memcpy(static_cast<void*>(&trial), trials.const_data_ptr<double>() + row * kConstants, sizeof trial);

@@ -13,12 +13,9 @@ struct Profile {
 #undef STRIDED_FITTED
 };
 
-// Calibration puts constants on trial here. Plans that are made meanwhile must not be kept.
-inline thread_local const Profile* trial_profile = nullptr;
+const Profile& profile();
 
-inline const Profile& profile() {
-  static constexpr Profile kHopper{};
-  return trial_profile != nullptr ? *trial_profile : kHopper;
-}
+// Puts constants on trial in this thread, until it is called with null. Plans that are made meanwhile must not be kept.
+void try_profile(const Profile* trial);
 
 }  // namespace strided
