@@ -72,7 +72,7 @@ cuda = torch.cuda.is_available()
 beside_stock(w.product("host cost, 8x8", (8, 8), (8, 8), w.F32), "cuda" if cuda else "cpu", repeats=300)
 if cuda:
     for workload in w.WORKLOADS:
-        if workload.name.startswith(("amax", "amin", "max")):
+        if workload.family == "reduce" and workload.name.startswith(("amax", "amin", "max")):
             ties_and_direct_gradients(workload)
     for columns in (262140, 524280, 524281, 1048560, 5242800):
         wide = w.solve("", (16, 8, 8), (16, 8, columns), w.F32)

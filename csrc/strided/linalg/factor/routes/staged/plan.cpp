@@ -56,7 +56,7 @@ std::optional<Plan> make_plan(const Request& request) {
   const int64_t most =
       systems <= target.processors || request.forced ? target.shared_bytes - 1024 : kStagedBytes * 3 / 2;
   plan.fused = p.wants_gradient && !shared && !(by_factor && is_complex(p.dtype)) && total <= 128 &&
-               bytes_of(p, total, true) <= std::min<int64_t>(most, 64 * 1024);
+               bytes_of(p, total, true) <= std::min<int64_t>(most, int64_t{64} * 1024);
   int64_t columns = total;
   while (!whole && !plan.fused && columns > 32 && bytes_of(p, columns, false) > kStagedBytes)
     columns = next_power_of_two(columns) / 2;
