@@ -67,13 +67,18 @@ MATMUL = spelled(torch.matmul, torch.linalg.matmul, operator.matmul, operator.im
 BMM = spelled(torch.bmm)
 
 
+def was_written(operand: Node) -> bool:
+    """An inference tensor has no version counter, so it may have been."""
+    return bool(value_of(operand).is_inference() or value_of(operand)._version)
+
+
 def obstacle(node: Node, factors: Sequence[Any], addend: Node | None = None) -> str | None:
     """Why a product cannot be weighed, if it cannot."""
     if not all(map(is_plain, factors)) or not (addend is None or is_plain(addend)):
         return "a tensor is sparse, nested or a subclass"
     result = value_of(node)
     # Torch may save a copy of an operand where we save the operand.
-    if result.requires_grad and any(value_of(t).is_inference() or value_of(t)._version for t in factors):
+    if result.requires_grad and any(map(was_written, factors)):
         return "an operand is written to"
     if any(None in hints(value_of(t)) for t in factors):
         return "a size depends on the data"

@@ -23,6 +23,7 @@ from torchops._rewrites.nodes import (
     spelled,
     stand_in,
     value_of,
+    was_written,
 )
 
 _MULTIPLY = spelled(torch.mul, operator.mul, torch.multiply, "multiply", "__mul__")
@@ -40,11 +41,7 @@ def _is_link(node: Any, targets: tuple[Any, ...]) -> bool:
 def _hindrance(node: Node, operands: Sequence[Any]) -> str | None:
     """The operands are now read where the chain ends, so a write in between would reach them."""
     reason = obstacle(node, operands)
-    return "an operand is written to" if reason is None and any(map(_was_written, operands)) else reason
-
-
-def _was_written(operand: Node) -> bool:
-    return bool(value_of(operand).is_inference() or value_of(operand)._version)
+    return "an operand is written to" if reason is None and any(map(was_written, operands)) else reason
 
 
 def _is_large(node: Node) -> bool:

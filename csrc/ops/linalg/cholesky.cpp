@@ -81,16 +81,10 @@ void differentiate(const Tensor& l, const Tensor& g, const Tensor& da, const std
 struct CholeskyGrad {
   static constexpr const char* name = "cholesky_grad";
 
-  static void check(const Tensor& out, const Tensor& g) {
-    check_square(name, "out", out);
-    check_alike(name, "out_grad", g, "out", out);
-    check_sizes(name, "out_grad", g, "out", out.sym_sizes());
-  }
-
   static Tensor kernel(const Tensor& out, const Tensor& g, bool upper) {
     // Torch's complex gradient has a skew-Hermitian part, which only its own formula gives.
     if (out.is_complex()) return stock(out, g, upper);
-    check(out, g);
+    check_square_result(name, out, g);
     Tensor da = empty_by_columns(out.sym_sizes(), out.options());
     if (!needs_plan(da)) return da;
     const FullPrecision guard;
@@ -101,7 +95,7 @@ struct CholeskyGrad {
   }
 
   static Tensor stock(const Tensor& out, const Tensor& g, bool upper) {
-    check(out, g);
+    check_square_result(name, out, g);
     const FullPrecision guard;
     const Tensor l = upper ? out.mH() : out;
     const Tensor product = torchops::matmul(l.mH(), upper ? g.mH() : g).tril();

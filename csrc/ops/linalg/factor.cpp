@@ -22,6 +22,12 @@ void check_square(const char* op, const char* name, const Tensor& a) {
               " must be float32, float64, complex64 or complex128, but it is ", a.scalar_type());
 }
 
+void check_square_result(const char* op, const Tensor& out, const Tensor& out_grad) {
+  check_square(op, "out", out);
+  check_alike(op, "out_grad", out_grad, "out", out);
+  check_sizes(op, "out_grad", out_grad, "out", out.sym_sizes());
+}
+
 void check_solution(const char* op, const Tensor& a, const Tensor& out, const Tensor& out_grad) {
   check_square(op, "a", a);
   const SizeVector sizes = solution_sizes(op, a, out.sym_sizes(), /*left=*/true);

@@ -15,6 +15,9 @@ using strided::factor::Operation;
 // Requires a batch of square matrices in single or double precision.
 void check_square(const char* op, const char* name, const Tensor& a);
 
+// Requires a result of that kind, and its gradient.
+void check_square_result(const char* op, const Tensor& out, const Tensor& out_grad);
+
 // Requires the solution of a system with matrices `a`, and its gradient.
 void check_solution(const char* op, const Tensor& a, const Tensor& out, const Tensor& out_grad);
 

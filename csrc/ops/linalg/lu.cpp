@@ -18,14 +18,8 @@ using Pair = std::tuple<Tensor, Tensor>;
 struct InverseGrad {
   static constexpr const char* name = "inv_grad";
 
-  static void check(const Tensor& out, const Tensor& g) {
-    check_square(name, "out", out);
-    check_alike(name, "out_grad", g, "out", out);
-    check_sizes(name, "out_grad", g, "out", out.sym_sizes());
-  }
-
   static Tensor kernel(const Tensor& out, const Tensor& g) {
-    check(out, g);
+    check_square_result(name, out, g);
     Tensor da = at::empty_symint(out.sym_sizes(), out.options());
     if (!needs_plan(da)) return da;
     const Factoring job{Operation::inverse_grad, {out.mT(), g, da, {}, {}, false, false, out.is_complex()}};
@@ -38,7 +32,7 @@ struct InverseGrad {
   }
 
   static Tensor stock(const Tensor& out, const Tensor& g) {
-    check(out, g);
+    check_square_result(name, out, g);
     const FullPrecision guard;
     return torchops::matmul(out.mH(), torchops::matmul(g, out.mH())).neg();
   }
