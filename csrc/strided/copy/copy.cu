@@ -1,6 +1,4 @@
 // Copies that go an element or a vector at a time, and the choice of kernel.
-#include <numeric>
-
 #include "strided/copy/copy.h"
 #include "strided/device/runs.cuh"
 
@@ -108,56 +106,6 @@ __global__ void __launch_bounds__(kFlatThreads) transpose_kernel(const __grid_co
   }
 }
 
-// A thread reads a square of as many vectors as each has elements, and writes it turned.
-template <class T>
-struct SquareParams : Ends<T> {
-  Indexer<2> corners;
-  int64_t squares, row_stride, column_stride;
-};
-
-template <class T>
-__global__ void __launch_bounds__(kFlatThreads) turn_squares_kernel(const __grid_constant__ SquareParams<T> p) {
-  constexpr int V = kPerVector<T>;
-  const Offsets<2> corner = p.corners(global_thread());
-  begin_early_kernel();
-  if (global_thread() >= p.squares) return;
-  uint4 rows[V];
-#pragma unroll
-  for (int i = 0; i < V; ++i) rows[i] = *reinterpret_cast<const uint4*>(p.source + corner[FROM] + i * p.row_stride);
-  T values[V][V];
-  memcpy(values, rows, sizeof rows);
-#pragma unroll
-  for (int j = 0; j < V; ++j) {
-    T column[V];
-#pragma unroll
-    for (int i = 0; i < V; ++i) column[i] = values[i][j];
-    store_vectors(p.destination + corner[TO] + j * p.column_stride, column);
-  }
-}
-
-// Narrow elements are too many to move one at a time. Returns false unless both ends are whole, aligned vectors.
-template <class T>
-bool turn_squares(Axes<2> axes, size_t nearest, const Ends<T>& ends, cudaStream_t stream) {
-  constexpr int V = kPerVector<T>;
-  const Axis<2> rows = axes[0], columns = axes[nearest];
-  int64_t offsets = rows.size | columns.size;
-  for (size_t d = 0; d < axes.size(); ++d)
-    offsets |= (d == nearest ? 0 : axes[d].stride[FROM]) | (d == 0 ? 0 : axes[d].stride[TO]);
-  const auto addresses = reinterpret_cast<uintptr_t>(ends.source) | reinterpret_cast<uintptr_t>(ends.destination);
-  if (rows.stride[TO] != 1 || columns.stride[FROM] != 1 || offsets % V != 0 || addresses % kVectorBytes != 0 ||
-      axes.size() == kMaxRank || count(axes) < int64_t{2} * kFewBlocks * kFlatThreads * V * V)
-    return false;
-  // Some neighbouring threads lie along the source's lines, and the rest along the destination's.
-  const int64_t vectors = columns.size / V, abreast = vectors <= 12 ? vectors : std::gcd(vectors, int64_t{8});
-  if (abreast == 1) return false;
-  axes[0] = {rows.size / V, {V * rows.stride[FROM], V}};
-  axes[nearest] = {vectors / abreast, {V * abreast, V * abreast * columns.stride[TO]}};
-  axes = join({{abreast, {V, V * columns.stride[TO]}}}, axes);
-  launch_flat<Start::early>(turn_squares_kernel<T>, count(axes), stream,
-                            {ends, Indexer<2>(axes), count(axes), rows.stride[FROM], columns.stride[TO]});
-  return true;
-}
-
 template <class T>
 void copy_as(const Axes<2>& axes, bool conj, const void* source, void* destination, cudaStream_t stream) {
   const Ends<T> ends{static_cast<const T*>(source), static_cast<T*>(destination), conj};
@@ -170,9 +118,6 @@ void copy_as(const Axes<2>& axes, bool conj, const void* source, void* destinati
     const int most = std::clamp<int64_t>(count(axes) / (kFewBlocks * kFlatThreads), 1, kRun<T>);
     const RunIndexer<2> runs(runs_for_writing(axes, FROM, sizeof(T), most));
     return launch_flat<Start::early>(copy_runs_kernel<T>, runs.total, stream, {ends, runs});
-  }
-  if constexpr (sizeof(T) <= 4) {
-    if (turn_squares(axes, nearest - axes.begin(), ends, stream)) return;
   }
   const Axes<2> outer(nearest + 1, axes.end());
   const int64_t down = ceil_div(count(rows), kSide), across = ceil_div(nearest->size, kSide);
