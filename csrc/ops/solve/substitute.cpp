@@ -10,7 +10,6 @@
 #include "ops/support/copy.h"
 #include "ops/support/planning.h"
 #include "strided/linalg/trsm/gradient/routes/outer/plan.h"
-#include "strided/linalg/trsm/routes/vendor/plan.h"
 #include "strided/linalg/trsm/schedule.h"
 
 #ifdef TORCHOPS_CUDA
@@ -41,17 +40,19 @@ void execute_vendor(const Systems& t, const System& s) {
 }
 
 void execute(const Plan& plan, const Systems& t) {
-  const bool by_vendor = plan.route == &vendor::kRoute;
   if (t.m.is_cpu()) {
     const at::ScalarType type = t.m.scalar_type();
     // LAPACK multiplies by the diagonal's reciprocals.
-    if (by_vendor && !cpu::has_subnormal_diagonal(plan.core, type, buffers_of(t))) return execute_vendor(t, plan.core);
+    if (plan.route == &vendor::kRoute && !cpu::has_subnormal_diagonal(plan.core, type, buffers_of(t)))
+      return execute_vendor(t, plan.core);
     return cpu::substitute_by_loops(plan.core, type, buffers_of(t));
   }
 #ifdef TORCHOPS_CUDA
-  if (!by_vendor) return plan.route->run(plan, buffers_of(t), c10::cuda::getCurrentCUDAStream());
-  execute_vendor(t, plan.core);
-  if (!t.unit) vendor::redo_if_subnormal(plan.core, buffers_of(t), c10::cuda::getCurrentCUDAStream());
+  const at::Tensor scratch =
+      plan.scratch_bytes != 0 ? at::empty({plan.scratch_bytes}, t.m.options().dtype(at::kByte)) : at::Tensor();
+  Buffers buffers = buffers_of(t);
+  buffers.scratch = address(scratch);
+  plan.route->run(plan, buffers, c10::cuda::getCurrentCUDAStream());
 #endif
 }
 
@@ -182,7 +183,7 @@ void substitute(Systems systems, const char* name, int64_t copied_bytes) {
   if (full.is_meta()) {
     Summary summary = summarize(chosen);
     summary.copied_bytes = copied_bytes;
-    summary.scratch_bytes = copied_bytes + (needs_scratch ? full.numel() * full.element_size() : 0);
+    summary.scratch_bytes += copied_bytes + (needs_scratch ? full.numel() * full.element_size() : 0);
     report(name, summary);
     const int64_t partial_bytes =
         chosen.fused ? chosen.partial_gradients * systems.dm.numel() * full.element_size() : 0;

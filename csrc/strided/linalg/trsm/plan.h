@@ -15,11 +15,13 @@ struct Plan : Choice<Route> {
   bool fused = false;  // the kernel forms DM too
   // If it is not 0, DM is this many dense copies of itself, to be summed.
   int64_t partial_gradients = 0;
+  int64_t scratch_bytes = 0;
 };
 
 // clang-format off
 #define STRIDED_TRSM_ROUTES(ROUTE) \
   ROUTE(vendor)                    \
+  ROUTE(trsv)                      \
   ROUTE(grid_stride)               \
   ROUTE(subwarp)                   \
   ROUTE(lanes)                     \

@@ -47,7 +47,7 @@ Summary summarize(const Plan& plan) {
   const System& s = plan.core;
   return {plan.route->name,
           "batch=" + describe(s.batch) + " order=" + std::to_string(s.order()) + " columns=" + describe(s.columns), 0,
-          0, plan.shared_bytes};
+          plan.scratch_bytes, plan.shared_bytes};
 }
 
 }  // namespace strided::trsm

@@ -39,6 +39,7 @@ struct Buffers {
   void* x = nullptr;  // may be b, and may be null if the plan is fused
   const void* y = nullptr;
   void* dm = nullptr;
+  void* scratch = nullptr;
 };
 
 // Whether the CPU's loops solve several columns at once.
