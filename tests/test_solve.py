@@ -136,6 +136,27 @@ def test_large_orders(device, problem, dtype, variant):
         check(*problem, dtype, device, VARIANTS[variant], [layout] * 3)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", FLOATING, ids=str)
+def test_systems_that_several_blocks_share(dtype):
+    layouts = itertools.cycle(LAYOUTS)
+    with torchops.routes("solve.trsv"):
+        problems = [((), (), n, 1) for n in (1, 7, 64, 523)]
+        problems += [((3,), (3,), 256, 1), ((), (2,), 129, 3), ((2, 1), (3,), 300, 2)]
+        for problem, variant in zip(itertools.cycle(problems), VARIANTS):
+            check(*problem, dtype, "cuda", variant, [next(layouts) for _ in range(3)])
+
+
+@pytest.mark.cuda
+@pytest.mark.large
+@pytest.mark.parametrize("upper", [False, True])
+def test_one_vector_in_more_blocks_than_run_at_once(upper):
+    a = torch.randint(-1, 2, (40001, 40001), dtype=torch.int8, device="cuda").float()
+    a = (a.triu_() if upper else a.tril_()).fill_diagonal_(2)
+    x = torch.randint(-2, 3, (40001, 1), device="cuda").float()
+    assert torch.equal(torchops.solve_triangular(a, a @ x, upper=upper), x)
+
+
 @pytest.mark.parametrize("layout", DENSE)
 @pytest.mark.parametrize("left", [True, False])
 def test_strides_are_torchs_and_the_operands(device, layout, left):
@@ -196,8 +217,10 @@ def test_bad_input_is_named(shapes, message):
         ((10**4, 24, 24), (10**4, 24, 8), "lanes lanes lanes", "batch=10000 order=24 columns=8"),
         ((4, 24, 24), (4, 24, 8), "panels panels outer", "batch=4 order=24 columns=8"),
         ((10**5, 9, 9), (10**5, 9, 8), "threads threads threads", "batch=100000 order=9 columns=8"),
-        ((600, 600), (600, 1), "vendor vendor outer", "batch=1 order=600 columns=1"),
-        ((64, 512, 512), (64, 512, 1), "panels panels outer", "batch=64 order=512 columns=1"),
+        ((600, 600), (600, 1), "trsv trsv outer", "batch=1 order=600 columns=1"),
+        ((64, 512, 512), (64, 512, 1), "trsv trsv outer", "batch=64 order=512 columns=1"),
+        ((640, 512, 512), (640, 512, 1), "panels panels outer", "batch=640 order=512 columns=1"),
+        ((10**5, 20, 20), (10**5, 20, 5), "threads threads threads", "batch=100000 order=20 columns=5"),
         ((256, 256), (512, 256, 1), "panels panels", "batch=1 order=256 columns=512"),
         ((16, 8, 8), (16, 8, 10**6), "threads grid_stride grid_stride", "batch=16 order=8 columns=1000000"),
         ((8, 20, 20), (10**5, 8, 20, 1), "subwarp subwarp subwarp", "batch=8 order=20 columns=100000"),
@@ -247,6 +270,7 @@ def test_a_blocked_solve_explains_its_blocks_and_products(upper):
         ((3,), 70, 1, "contiguous"),
         ((3,), 70, 40, "contiguous"),
         ((), 600, 1, "contiguous"),
+        ((2,), 200, 3, "contiguous"),
     ],
 )
 def test_a_subnormal_diagonal(either_route, batch, n, columns, layout, dtype, upper):

@@ -6,7 +6,11 @@
 namespace strided::trsm::gradient::outer {
 namespace {
 
-constexpr int kSide = 64, kRows = 8, kDepth = 16;
+constexpr int kSide = 64, kRows = 8, kThreads = 256;
+
+// The columns that are staged at once.
+template <class T>
+constexpr int kDepth = sizeof(T) <= 8 ? 32 : 16;
 
 // out[r, q] = -sum(u[r] v[q]) over the columns, with q the contiguous index. It is cut into square tiles.
 template <class T>
@@ -42,50 +46,71 @@ struct Params {
 
   // Whether a rectangle has any of the triangle.
   STRIDED_INLINE bool touches(int r, int height, int q, int width) const {
-    return lower ? r + height > q : q + width > r;
+    return max(r, q) < n && (lower ? r + height > q : q + width > r);
   }
 };
 
+// Starts fetching `lines` rows of `depth` columns. A warp lies along the columns or, in eights, along both.
 template <class T>
-__global__ void __launch_bounds__(256) outer_kernel(const __grid_constant__ Params<T> p) {
-  __shared__ __align__(16) T staged[2][kDepth][kSide + 4];
+STRIDED_INLINE void stage(T (&staged)[kDepth<T>][kSide + 4], const T* from, const typename Params<T>::Factor& factor,
+                          int lines, int depth) {
+  const bool down = depth == 1 || factor.row < factor.column;
+  const int i = down ? threadIdx.x % kSide : threadIdx.x / 8, step = down ? kThreads / kSide : 8;
+  int c = down ? threadIdx.x / kSide : threadIdx.x % 8;
+  from += i * factor.row + c * factor.column;
+  const bool first = i < lines, second = !down && i + 32 < lines;
+#pragma unroll 1
+  for (; c < depth; c += step, from += step * factor.column) {
+    if (first) copy_async(&staged[c][i], from);
+    if (second) copy_async(&staged[c][i + 32], from + 32 * factor.row);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) outer_kernel(const __grid_constant__ Params<T> p) {
+  __shared__ __align__(16) T staged[2][kDepth<T>][kSide + 4];
   int system = blockIdx.x;
   const int first_q = p.tiles.divmod(system) * kSide, first_r = p.tiles.divmod(system) * kSide;
   const Offsets<3> base = p.batch(system);
   const int lane = threadIdx.x % 32, rows = threadIdx.x / 32 * kRows;
-  const bool touches = p.touches(first_r, kSide, first_q, kSide);
+  const auto has_half = [&](int half) { return p.touches(first_r + rows, kRows, first_q + 32 * half, 32); };
 
   T sums[kRows][2] = {};
-  for (int start = 0; touches && start < p.columns; start += kDepth) {
-    const int depth = min(kDepth, p.columns - start);
-    __syncthreads();
+  const int columns = p.touches(first_r, kSide, first_q, kSide) ? p.columns : 0;
+  for (int start = 0; start < columns; start += kDepth<T>) {
+    const int depth = min(kDepth<T>, columns - start);
+    if (start > 0) __syncthreads();
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const auto& factor = p.factors[side];
-      const bool down = depth == 1 || factor.row < factor.column;
       const int first = side == 0 ? first_r : first_q;
-      const T* from = factor.data + base[side] + first * factor.row + start * factor.column;
-#pragma unroll
-      for (int e = threadIdx.x; e < kSide * kDepth; e += 256) {
-        const int i = down ? e % kSide : e / kDepth, c = down ? e / kSide : e % kDepth;
-        if (first + i < p.n && c < depth) copy_async(&staged[side][c][i], from + i * factor.row + c * factor.column);
-      }
+      stage<T>(staged[side], factor.data + base[side] + first * factor.row + start * factor.column, factor, p.n - first,
+               depth);
     }
     wait_for_copies();
     __syncthreads();
+    const auto add = [&](auto first_half, auto last_half) {
 #pragma unroll 4
-    for (int c = 0; c < depth; ++c) {
-      T u[kRows];
-      load_vectors(u, &staged[0][c][rows]);
+      for (int c = 0; c < depth; ++c) {
+        T u[kRows];
+        load_vectors(u, &staged[0][c][rows]);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (!p.touches(first_r + rows, kRows, first_q + 32 * half, 32)) continue;
-        const T v = conj_if(p.factors[1].operand == Y, staged[1][c][lane + 32 * half]);
+        for (int half = first_half; half <= last_half; ++half) {
+          const T v = conj_if(p.factors[1].operand == Y, staged[1][c][lane + 32 * half]);
 #pragma unroll
-        for (int i = 0; i < kRows; ++i) add_product(sums[i][half], -conj_if(p.factors[0].operand == Y, u[i]), v);
+          for (int i = 0; i < kRows; ++i) add_product(sums[i][half], -conj_if(p.factors[0].operand == Y, u[i]), v);
+        }
       }
+    };
+    constexpr std::integral_constant<int, 0> left;
+    constexpr std::integral_constant<int, 1> right;
+    if (has_half(0)) {
+      has_half(1) ? add(left, right) : add(left, left);
+    } else if (has_half(1)) {
+      add(right, right);
     }
   }
+  if (first_r + rows >= p.n) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int q = first_q + lane + 32 * half, r = first_r + rows;
@@ -105,7 +130,7 @@ void run_or_mask(const System& s, const Buffers& buffers, bool only_zeros, cudaS
   const int64_t tiles = ceil_div(s.order(), kSide);
   dispatch_wide(s.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(outer_kernel<T>, count(s.batch) * tiles * tiles, 256, 0, stream, Params<T>(s, buffers, only_zeros));
+    launch(outer_kernel<T>, count(s.batch) * tiles * tiles, kThreads, 0, stream, Params<T>(s, buffers, only_zeros));
   });
 }
 

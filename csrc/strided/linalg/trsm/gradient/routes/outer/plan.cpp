@@ -5,7 +5,9 @@ namespace {
 
 std::optional<Plan> make_plan(const Request& request) {
   const System& core = request.problem;
-  if (!suits_kernels(core, request.target) || core.columns.size() > 1 || count(core.columns) > 32) return std::nullopt;
+  if (!suits_kernels(core, request.target) || core.columns.size() > 1 ||
+      count(core.columns) > (is_complex(core.dtype) ? 32 : 64))
+    return std::nullopt;
   Plan plan;
   plan.core = core;
   return plan;
