@@ -65,6 +65,14 @@ def test_large_ones(device, shape, dim, dtype):
     check("max", make(shape, dtype, device), dim, False)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+@pytest.mark.parametrize("columns", [5401, 5402])
+def test_long_columns_of_odd_lines_scatter_their_gradient(columns, dtype):
+    for layout in ("contiguous", "stepped", "expanded_first"):
+        check("min", make((3, 130, columns), dtype, "cuda").round(), 1, False, layout)
+
+
 def test_the_first_tie_and_the_first_nan_win(device):
     x = torch.tensor([[1, 3, 3, 0], [1, NAN, 3, NAN], [1, 1, 1, 1]], device=device, requires_grad=True)
     values, indices = torchops.max(x, 1)

@@ -92,8 +92,7 @@ void run_backward(const Plan& plan, const Arguments& arguments, Stream stream) {
   const int64_t threads = count(outer) * ceil_div(plan.groups, plan.groups_per_split) * plan.lanes;
   dispatch_backward(arguments, [&](auto zero) {
     using T = decltype(zero);
-    auto kernel = for_width<T>(plan, [](auto width) { return backward_kernel<T, decltype(width)::value>; });
-    if (kIsHalf<T> && plan.width == 2) kernel = backward_kernel < T, kIsHalf<T> ? 2 : 1 > ;
+    const auto kernel = for_width<T>(plan, [](auto width) { return backward_kernel<T, decltype(width)::value>; });
     launch<Start::early>(kernel, ceil_div(threads, kColumnThreads), kColumnThreads, 0, stream,
                          backward_params<T>(plan, arguments, outer, count(outer)));
   });

@@ -53,6 +53,8 @@ __global__ void __launch_bounds__(kThreads, 2) forward_kernel(const __grid_const
 
 void run(const Plan& plan, const Arguments& arguments, Stream stream) {
   const Reduction& r = arguments.reduction;
+  if (arguments.pass == Pass::backward && arguments.selection == Selection::first && suits_scatter(r))
+    return run_scatter(plan, arguments, stream);
   if (arguments.pass == Pass::backward)
     return (plan.order == Order::across_runs ? run_backward_across : run_backward)(plan, arguments, stream);
   if (plan.order != Order::in_turn) return run_sum(plan, arguments, stream);

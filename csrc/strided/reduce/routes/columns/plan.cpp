@@ -17,6 +17,9 @@ int column_width(const Reduction& r, Fits fits) {
   return fits(vector) ? vector : vector >= 4 && fits(vector / 2) ? vector / 2 : 1;
 }
 
+// A warp that moves single halves is bound by its instructions.
+bool gains_by_pairs(const Reduction& r) { return is_half(r.dtype) && !has_few_columns(r); }
+
 bool has_many_short_results(const Reduction& r, const Target& target) {
   return r.reduced.size() == 1 && r.length() <= 12 && r.outputs() >= int64_t{1024} * target.processors;
 }
@@ -81,6 +84,7 @@ Plan plan_forward(const Reduction& r, const Target& target, Pass pass) {
     if (goes_across(r, plan, target)) return plan_across(r, target);
     plan.order = Order::down_runs;
   }
+  if (plan.width == 1 && fits(2) && gains_by_pairs(r)) plan.width = 2;
   const bool in_turn = plan.order == Order::in_turn;
   plan.groups = in_turn ? ceil_div(r.length(), kGroup) : count(runs_down(r).starts);
   const int64_t places = r.outputs() / plan.width;
@@ -115,8 +119,7 @@ Plan plan_backward(const Reduction& r, const Target& target) {
     return plan;
   }
   plan.width = column_width(r, [&](int columns) { return inner % columns == 0; });
-  // A warp that writes single halves is bound by its instructions.
-  if (plan.width == 1 && is_half(r.dtype) && inner % 2 == 0 && !has_few_columns(r)) plan.width = 2;
+  if (plan.width == 1 && inner % 2 == 0 && gains_by_pairs(r)) plan.width = 2;
   if (plan.width == 1 && has_many_short_results(r, target) && r.length() * size_of(r.dtype) < 32)
     plan.order = Order::across_runs;
   // A long split spreads the cost of reading a record, which a thread does once for each of its columns.
@@ -145,6 +148,11 @@ std::optional<Plan> make_plan(const Request& request) {
 Runs<2> runs_across(const Reduction& r, const Plan& plan) {
   const Axes<2> results = collapse(in_vectors(project(r.kept, X, OUT), plan.width), 1);
   return runs_for_writing(results, 0, size_of(r.dtype), static_cast<int>(plan.rows));
+}
+
+bool suits_scatter(const Reduction& r) {
+  const int64_t width = size_of(r.dtype);
+  return !r.inner_is_reduced() && !has_few_columns(r) && r.pitch() * width % 32 != 0 && r.length() * width >= 256;
 }
 
 bool is_bound_by_writing(const Request& request, bool staged) {

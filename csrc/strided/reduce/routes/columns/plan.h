@@ -27,9 +27,14 @@ Runs<2> runs_across(const Reduction& r, const Plan& plan);
 // says that short_rows could take it.
 bool is_bound_by_writing(const Request& request, bool staged = false);
 
+// Whether an index's gradient is sooner written as zeros and then its one element: lines that straddle sectors are slow
+// to write by columns, and the columns are long enough to pay for a sector that is read back for each.
+bool suits_scatter(const Reduction& r);
+
 // What `run` chooses from.
 void run_sum(const Plan& plan, const Arguments& arguments, Stream stream);
 void run_backward(const Plan& plan, const Arguments& arguments, Stream stream);
+void run_scatter(const Plan& plan, const Arguments& arguments, Stream stream);
 void run_backward_across(const Plan& plan, const Arguments& arguments, Stream stream);
 
 void run(const Plan& plan, const Arguments& arguments, Stream stream);

@@ -48,11 +48,12 @@ ForwardParams<Op> column_params(const Plan& plan, const Arguments& arguments, co
   return p;
 }
 
-// The kernel for a plan's width: a vector of columns, half of one, or one.
+// The kernel for a plan's width: a vector of columns, half of one, a pair, or one.
 template <class T, class KernelOf>
 auto for_width(const Plan& plan, KernelOf kernel_of) {
   constexpr int V = kPerVector<T>;
   return plan.width == V   ? kernel_of(std::integral_constant<int, V>{})
+         : plan.width == 2 ? kernel_of(std::integral_constant<int, std::min(V, 2)>{})
          : plan.width == 1 ? kernel_of(std::integral_constant<int, 1>{})
                            : kernel_of(std::integral_constant<int, (V + 1) / 2>{});
 }
