@@ -33,6 +33,7 @@ def good_calls(device):
             "_affine_grad",
             [*(t(*shape, dtype=half) for shape in ((3, 4), (4, 5), (3, 5))), [4, 1], [5, 1], False, False, 1],
         ),
+        ("_contract_grad", [t(2, 3, 1), t(1, 3, 4), t(2, 1, 4), [3, 1, 1], [12, 4, 1], False]),
         ("_reduce_with_record", [x, [1], False, 1, [70, 1], 16, None]),
         ("_reduce_with_record", [x, [1], False, 0, [70, 1], 18, torch.float32]),
         ("_record", [x, out, [1], False, 1, [70, 1], 16]),

@@ -16,6 +16,11 @@ BF16, MIB = torch.bfloat16, 2**20
 HUNGRY = [w for w in WORKLOADS if w.name in ("vocab_50257_bf16", "classifier_bf16", "bmm_257_bf16")]
 
 
+def integers(shape, dtype, device, layout="contiguous"):
+    parts = torch.randint(-3, 4, (*shape, 2), device=device).float()
+    return LAYOUTS[layout]((torch.view_as_complex(parts) if dtype.is_complex else parts[..., 0]).to(dtype))
+
+
 @pytest.mark.parametrize(
     ("name", "shapes", "dtype", "layout", "wide"),
     [
@@ -29,15 +34,10 @@ HUNGRY = [w for w in WORKLOADS if w.name in ("vocab_50257_bf16", "classifier_bf1
 )
 def test_values_are_exact(device, name, shapes, dtype, layout, wide):
     """Sums of small integers are exact in fp32, so any rounding between chunks shows."""
-
-    def integers(shape):
-        parts = torch.randint(-3, 4, (*shape, 2), device=device).float()
-        return LAYOUTS[layout]((torch.view_as_complex(parts) if dtype.is_complex else parts[..., 0]).to(dtype))
-
     options = {} if name == "matmul" else {"beta": 2, "alpha": -1}
     ours, stock = (partial(getattr(space, name), **options) for space in (torchops, torch))
-    inputs = [integers(shape) for shape in shapes]
-    grad = integers(stock(*(t.to("meta") for t in inputs)).shape)
+    inputs = [integers(shape, dtype, device, layout) for shape in shapes]
+    grad = integers(stock(*(t.to("meta") for t in inputs)).shape, dtype, device, layout)
     with torchops.routes("cuda_plans"):
         got = with_gradients(ours, inputs, grad)
         plan = torchops.explain(
@@ -47,6 +47,19 @@ def test_values_are_exact(device, name, shapes, dtype, layout, wide):
         )
     assert max(step.scratch_bytes for step in plan.forward) <= 48 * MIB < sum(s.copied_bytes for s in plan.forward)
     assert [step.result for step in plan.forward if step.route == "copy"] == [f"{wide} sum"] * (wide is not None)
+    for result, want in zip(got, with_gradients(stock, [exact(t) for t in inputs], exact(grad)), strict=True):
+        assert torch.equal(result.cpu(), want.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_einsums_gradients_share_each_chunk_of_the_incoming_one(device, dtype):
+    ours, stock = (partial(space.einsum, "ikc,jkc->ijc") for space in (torchops, torch))
+    *inputs, grad = (integers(shape, dtype, device) for shape in ((250, 9, 200), (260, 9, 200), (250, 260, 200)))
+    with torchops.routes("cuda_plans"):
+        got = with_gradients(ours, inputs, grad)
+        plan = torchops.explain(lambda *xs: ours(*xs).contiguous(), *inputs, quiet=True)
+    assert plan["dx"].scratch_bytes < grad.nbytes
+    assert "reuses packed out_grad" in plan["dy"].detail
     for result, want in zip(got, with_gradients(stock, [exact(t) for t in inputs], exact(grad)), strict=True):
         assert torch.equal(result.cpu(), want.to(dtype))
 

@@ -38,6 +38,11 @@ def _contraction(x: Shape, y: Shape, *rest: Any, out_shape: Shape, **options: An
     return 2 * math.prod(torch.broadcast_shapes(x, y, out_shape))
 
 
+@register_flop_formula(ops._contract_grad)
+def _contraction_gradients(x: Shape, y: Shape, grad: Shape, *rest: Any, **options: Any) -> int:
+    return 4 * math.prod(torch.broadcast_shapes(x, y, grad))
+
+
 @register_flop_formula(ops._matmul_grad)
 def _gradients(x: Shape | None, y: Shape | None, grad: Shape, x_sizes: Shape, *rest: Any, **options: Any) -> int:
     transpose_x = rest[3]

@@ -44,6 +44,26 @@ struct Contraction {
   }
 };
 
+// Both gradients at once, so that one packed copy of the incoming gradient can serve them. It is not differentiable.
+struct BothGradients {
+  static constexpr const char* name = "_contract_grad";
+
+  static std::tuple<Tensor, Tensor> kernel(const Tensor& x, const Tensor& y, const Tensor& g, Sizes dx_strides,
+                                           Sizes dy_strides, bool exact) {
+    Contraction::check(g, y, x.sym_sizes(), dx_strides);
+    Contraction::check(x, g, y.sym_sizes(), dy_strides);
+    // A compiled graph calls this directly, and the products write through views that autograd must not see.
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    const Tensor dx = at::empty_strided_symint(x.sym_sizes(), dx_strides, g.options());
+    const Tensor dy = at::empty_strided_symint(y.sym_sizes(), dy_strides, g.options());
+    const auto conjugate = [](Matrices t) { return t.conj = true, t; };
+    const Matrices grad = unsorted(g, "out_grad");
+    contract({Multiplication{grad, conjugate(unsorted(y, "y")), unsorted(dx, "dx"), {}, exact},
+              Multiplication{conjugate(unsorted(x, "x")), grad, unsorted(dy, "dy"), {}, exact}});
+    return {dx, dy};
+  }
+};
+
 struct ContractionFunction : torch::autograd::Function<ContractionFunction> {
   static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& y, const std::array<Blueprint, 3>& layouts,
                         bool exact) {
@@ -62,11 +82,22 @@ struct ContractionFunction : torch::autograd::Function<ContractionFunction> {
     const variable_list operands = saved_operands(ctx);
     const bool exact = ctx->saved_data["exact"].toBool();
     const Tensor g = strided_gradient(grads[0]);
+    const std::array layouts{Blueprint::load(ctx, "x"), Blueprint::load(ctx, "y")};
+    for (const size_t own : {0, 1}) {
+      if (ctx->needs_input_grad(own))
+        check_sizes(Contraction::name, "a saved operand", operands[1 - own], "the forward's", layouts[1 - own].sizes);
+    }
+    const Tensor& x = operands[0];
+    const Tensor& y = operands[1];
+    if (ctx->needs_input_grad(0) && ctx->needs_input_grad(1) && !needs_graph(x, y, g) && !is_transformed(x, y, g) &&
+        !any_tensor(is_foreign, x, y, g)) {
+      const auto [dx, dy] =
+          call_below_autograd<BothGradients>(x, y, g, Sizes(layouts[0].strides), Sizes(layouts[1].strides), exact);
+      return {dx, dy, Tensor(), Tensor()};
+    }
     const auto gradient = [&](size_t own, const char* result) -> Tensor {
       if (!ctx->needs_input_grad(own)) return {};
-      const auto [sizes, strides] = Blueprint::load(ctx, own == 0 ? "x" : "y");
-      const Blueprint other = Blueprint::load(ctx, own == 0 ? "y" : "x");
-      check_sizes(Contraction::name, "a saved operand", operands[1 - own], "the forward's", other.sizes);
+      const auto& [sizes, strides] = layouts[own];
       const Tensor factor = operands[1 - own].conj();
       if (explaining())
         return Contraction::named(g, factor, sizes, strides, exact, {"out_grad", own == 0 ? "y" : "x", result});
@@ -95,7 +126,10 @@ Tensor record_contraction(const Tensor& x, const Tensor& y, const std::array<Blu
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
   define<Contraction>(library, "(Tensor x, Tensor y, SymInt[] sizes, SymInt[] strides, bool exact=False) -> Tensor");
-  accept_lazy_views<Contraction>(library);
+  define_inner<BothGradients>(library,
+                              "(Tensor x, Tensor y, Tensor out_grad, SymInt[] dx_strides, SymInt[] dy_strides, bool "
+                              "exact) -> (Tensor, Tensor)");
+  accept_lazy_views<Contraction, BothGradients>(library);
   library.impl(Contraction::name, torch::dispatch(c10::DispatchKey::AutocastCPU, TORCH_FN(autocast_contraction)));
 }
 
