@@ -125,29 +125,31 @@ struct SolveMatrices {
 };
 
 // db has the solution's shape. The matrices are factored again, which costs less than keeping their factors.
+// da is stored by rows unless it is asked for `by_columns`.
 struct SolveGrad {
   static constexpr const char* name = "solve_grad";
 
-  static Pair kernel(const Tensor& a, const Tensor& out, const Tensor& g, std::array<bool, 2> mask) {
+  static Pair kernel(const Tensor& a, const Tensor& out, const Tensor& g, std::array<bool, 2> mask, bool by_columns) {
     check_solution(name, a, out, g);
-    if (!mask[0] || !needs_plan(g)) return stock(a, out, g, mask);
-    Tensor da = at::empty_symint(a.sym_sizes(), g.options());
+    if (!mask[0] || !needs_plan(g)) return stock(a, out, g, mask, by_columns);
+    Tensor da = transposed_if(by_columns, at::empty_symint(a.sym_sizes(), g.options()));
     Tensor db = empty_by_columns(g.sym_sizes(), g.options());
     Factoring job{Operation::solve, {a.mT(), g, db, out, da, false, false, a.is_complex()}};
     if (const auto plan = job.plan(); plan->fused && job.run(*plan, "db")) return {da, mask[1] ? db : Tensor()};
     job = {};
     da = db = Tensor();
-    return stock(a, out, g, mask);
+    return stock(a, out, g, mask, by_columns);
   }
 
-  static Pair stock(const Tensor& a, const Tensor& out, const Tensor& g, std::array<bool, 2> mask) {
+  static Pair stock(const Tensor& a, const Tensor& out, const Tensor& g, std::array<bool, 2> mask, bool by_columns) {
     check_solution(name, a, out, g);
     if (!mask[0] && !mask[1]) return {};
     const FullPrecision guard;
     const Tensor db = std::get<0>(call<SolveMatrices>(a.mH(), g, false, false));
     if (explaining() && g.numel() != 0) rename_last_report("db");
     if (!mask[0]) return {Tensor(), db};
-    const Tensor da = outer_sum(db, out.neg(), a).contiguous();
+    const Tensor da = by_columns ? outer_sum(out.neg().conj(), db.conj(), a).contiguous().mT()
+                                 : outer_sum(db, out.neg(), a).contiguous();
     if (explaining() && g.numel() != 0) rename_last_report("da");
     return {da, mask[1] ? db : Tensor()};
   }
@@ -171,9 +173,9 @@ struct SolveFunction : torch::autograd::Function<SolveFunction> {
     const variable_list saved = saved_tensors(ctx);
     const Tensor g = strided_gradient(grads[0]);
     const auto [da, db] = call<SolveGrad>(saved[0], saved[1].defined() ? saved[1] : g, g,
-                                          std::array{ctx->needs_input_grad(0), ctx->needs_input_grad(1)});
-    const bool turns = da.defined() && ctx->saved_data["transposed"].toBool();
-    return {turns ? da.mT().contiguous().mT() : da, db, Tensor(), Tensor()};
+                                          std::array{ctx->needs_input_grad(0), ctx->needs_input_grad(1)},
+                                          ctx->saved_data["transposed"].toBool());
+    return {da, db, Tensor(), Tensor()};
   }
 };
 
@@ -225,7 +227,8 @@ TORCH_LIBRARY_FRAGMENT(torchops, library) {
       library, "(Tensor a, Tensor b, *, bool left=True, bool check_errors=False) -> (Tensor result, Tensor info)");
   define_decomposed<Solve>(library, "(Tensor a, Tensor b, *, bool left=True) -> Tensor");
   define<SolveGrad>(library,
-                    "(Tensor a, Tensor out, Tensor out_grad, bool[2] output_mask=[True, True]) -> (Tensor, Tensor)");
+                    "(Tensor a, Tensor out, Tensor out_grad, bool[2] output_mask=[True, True], *, bool "
+                    "by_columns=False) -> (Tensor, Tensor)");
   define_in_float<InverseEx, Solve>(library);
 }
 
