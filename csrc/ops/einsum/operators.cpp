@@ -116,10 +116,7 @@ struct MultiplySum {
     TORCH_CHECK(sizes, "torchops.", name, ": x ", x.sym_sizes(), " and y ", y.sym_sizes(), " do not broadcast");
     const Dims dims(name, dim, *sizes, keepdim);
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
-    const auto aligned = [&](Tensor t) {
-      while (t.dim() < static_cast<int64_t>(sizes->size())) t = t.unsqueeze(0);
-      return t.to(dtype);
-    };
+    const auto aligned = [&](const Tensor& t) { return with_rank(t, sizes->size()).to(dtype); };
     AsMatrices steps;
     const Tensor out = contract_pair(
         aligned(x), aligned(y), [&](int64_t place) { return !dims.has(place); }, steps);

@@ -144,10 +144,9 @@ struct EinsumMax {
                 "torchops.", name, ": ", equation, " sums an axis of one operand alone");
     // The axes that are kept all become batch axes, which matmul_max folds.
     const auto matrices = [&](const Tensor& t) { return t.flatten(rank).movedim(along, -2); };
-    Tensor mask = hidden ? hidden->logical_not() : Tensor();
-    while (mask.defined() && mask.dim() < rank) mask = mask.unsqueeze(0);
-    const auto [values, indices] = matmul_max(matrices(all->operands[0]), matrices(all->operands[1]).mT(),
-                                              if_defined(hidden ? mask.movedim(along, -1).unsqueeze(-2) : mask));
+    const Tensor mask = hidden ? with_rank(hidden->logical_not(), rank).movedim(along, -1).unsqueeze(-2) : Tensor();
+    const auto [values, indices] =
+        matmul_max(matrices(all->operands[0]), matrices(all->operands[1]).mT(), if_defined(mask));
     const auto finish = [&](const Tensor& t) { return keepdim ? t.squeeze(-1).unsqueeze(along) : t.squeeze(-1); };
     return {finish(values), finish(indices)};
   }
@@ -164,10 +163,6 @@ Scores::Scores(const char* op, const Tensor& left, const Tensor& right, const Op
   TORCH_CHECK_INDEX(
       !TORCH_GUARD_OR_FALSE(sizes.back().sym_eq(0)) && !TORCH_STATICALLY_KNOWN_TRUE(sizes.back().sym_gt(INT32_MAX)),
       "torchops.", op, ": y ", right.sym_sizes(), " must have from 1 to 2^31 - 1 columns");
-  const auto with_rank = [](Tensor t, size_t rank) {
-    while (static_cast<size_t>(t.dim()) < rank) t = t.unsqueeze(0);
-    return t;
-  };
   if (shown) {
     TORCH_CHECK(shown->scalar_type() == at::kBool && shown->device() == left.device(), "torchops.", op,
                 ": mask must be bool on ", left.device(), ", but it is ", shown->scalar_type(), " on ",

@@ -31,6 +31,11 @@ int alignment(const at::Tensor& t) {
   return strided::alignment_of(static_cast<int64_t>(reinterpret_cast<uintptr_t>(t.const_data_ptr())));
 }
 
+at::Tensor with_rank(at::Tensor t, size_t rank) {
+  while (static_cast<size_t>(t.dim()) < rank) t = t.unsqueeze(0);
+  return t;
+}
+
 bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
 
 SizeVector dense_strides(const at::Tensor& t) {

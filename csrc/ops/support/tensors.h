@@ -30,6 +30,9 @@ at::Tensor empty_by_columns(Sizes sizes, const at::TensorOptions& options);
 // `value`, copied only if it does not have these strides.
 at::Tensor with_strides(const at::Tensor& value, Sizes strides);
 
+// With leading axes of size 1 up to that rank.
+at::Tensor with_rank(at::Tensor t, size_t rank);
+
 // Whether a size is known to be 1, adding no guard on a size that depends on data.
 bool is_one(const c10::SymInt& size);
 bool same_sizes(Sizes a, Sizes b);
