@@ -27,6 +27,7 @@ SHAPES = [
     ((4, 130, 24), (4, 24, 64)),
     ((2, 3, 1, 17, 16), (2, 1, 4, 16, 193)),
     ((300, 37), (3, 37, 50)),
+    ((140, 16), (2, 16, 256)),
     ((3, 1, 8), (300, 1, 8, 9)),
 ]
 
@@ -68,6 +69,44 @@ def test_against_the_definition(either_route, shapes, dtype, x_layout, y_layout,
     share = data.draw(st.sampled_from([0.02, 0.7]))
     mask = shape and LAYOUTS[data.draw(usual)](torch.rand(shape, device=either_route) < share)
     check(x, y, mask, grad_layout)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "misaligned"])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((40000, 16), (16, 1000)),
+        ((300, 72), (72, 140001)),
+        ((130, 1, 32, 128), (1, 40, 128, 700)),
+        ((100, 200), (300, 200, 500)),
+        ((16890, 8), (8, 65400)),
+        ((16890, 8), (8, 66000)),
+    ],
+    ids=str,
+)
+def test_a_block_takes_several_tiles_of_a_row(shapes, layout):
+    x, y = (integers(shape, BF16, "cuda", layout) for shape in shapes)
+    # The last column wins some rows, and ties with an earlier one in others.
+    y[..., -1] *= 2
+    for mask in (None, torch.rand((*y.shape[:-2], 1, y.shape[-1]), device="cuda") < 0.5):
+        torch.testing.assert_close(
+            torchops.matmul_max(x, y, mask=mask), stock_matmul_max(x, y, mask=mask), rtol=0, atol=0
+        )
+
+
+@pytest.mark.cuda
+def test_the_first_nan_of_several_tiles_wins():
+    x, y = torch.ones(132 * 128, 8, dtype=BF16, device="cuda"), integers((8, 1000), BF16, "cuda")
+    y[0, [3, 500]], y[0, [301, 309, 900]] = INF, math.nan
+    values, indices = torchops.matmul_max(x, y)
+    assert values.isnan().all()
+    assert (indices == 301).all()
+
+
+@pytest.mark.cuda
+def test_many_rows_that_each_choose_in_many_documents():
+    check(integers((1030, 512), BF16, "cuda"), integers((270, 512, 3), BF16, "cuda"))
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)

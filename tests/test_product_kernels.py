@@ -276,6 +276,23 @@ def test_each_item_adds_a_row_of_its_own(routes, items, m, k, n):
             assert_multilinear(torchops.baddbmm, torch.baddbmm, inputs, make((items, m, n), dtype, "cuda"), added=True)
 
 
+@pytest.mark.parametrize(
+    ("rows", "terms", "columns"), itertools.product([20001, 20004], [147, 250, 500, 256], [64, 147, 331])
+)
+def test_odd_extents_with_several_tiles_to_a_block(rows, terms, columns):
+    """Small integers keep every sum exact. The small factor is packed, and all producers then load the large one."""
+    for dtype, (x_layout, y_layout) in zip(itertools.cycle(HALF), itertools.product(LAYOUT_NAMES[:2], repeat=2)):
+        x, y, grad = (
+            torch.randint(-1, 2, shape, device="cuda").to(dtype)
+            for shape in ((rows, terms), (terms, columns), (rows, columns))
+        )
+        operands = [LAYOUTS[x_layout](x), LAYOUTS[y_layout](y)]
+        with torchops.routes("matmul.wgmma"):
+            got = with_gradients(torchops.matmul, operands, grad)
+        want = with_gradients(torch.matmul, [t.double() for t in operands], grad.double())
+        torch.testing.assert_close(got, [t.to(dtype) for t in want], rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(256, 256, 128), (296, 304, 96), (264, 520, 80)], ids=str)
 def test_large_operands_whose_batch_is_innermost_are_packed(shape, dtype):

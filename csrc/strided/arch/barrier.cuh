@@ -32,8 +32,15 @@ STRIDED_INLINE void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// A block starts with 128 registers a thread, and the sums alone may take as many.
-STRIDED_INLINE void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 72;"); }
-STRIDED_INLINE void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 184;"); }
+// A block starts with 128 registers a thread, and the sums alone may take as many. Each producer gives some to a
+// consumer.
+template <int kGiven = 56>
+STRIDED_INLINE void become_producer() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(128 - kGiven));
+}
+template <int kGiven = 56>
+STRIDED_INLINE void become_consumer() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(128 + kGiven));
+}
 
 }  // namespace strided::arch

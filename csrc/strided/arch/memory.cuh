@@ -10,11 +10,11 @@ namespace strided::arch {
 // Calls a line into the L2 cache. Every write goes through that cache, so this may come before wait_for_last_kernel().
 STRIDED_INLINE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
-// from + elements, in one instruction. Left to itself, the compiler redoes the whole address for every load.
+// from + times * elements, in one instruction. Left to itself, the compiler redoes the whole address for every load.
 template <class T>
-STRIDED_INLINE const T* advance(const T* from, int elements) {
+STRIDED_INLINE const T* advance(const T* from, int elements, int times = 1) {
   const T* to = nullptr;
-  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(to) : "r"(elements), "n"(int{sizeof(T)}), "l"(from));
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(to) : "r"(elements), "r"(times * int{sizeof(T)}), "l"(from));
   __builtin_assume(__isGlobal(to));
   return to;
 }
@@ -57,6 +57,21 @@ STRIDED_INLINE void copy_padded(uint32_t to, const void* from, int size) {
     asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(size)
                  : "memory");
   }
+}
+
+// The same for all of the bytes or none. A size that is not a constant costs about ten more instructions.
+template <int kBytes>
+STRIDED_INLINE void copy_whole_if(bool wanted, uint32_t to, const void* from) {
+#define STRIDED_COPY(form)                                                                                      \
+  asm volatile("{.reg .pred none; setp.eq.b32 none, %3, 0; cp.async." form " [%0], [%1], %2, none;}" ::"r"(to), \
+               "l"(from), "n"(kBytes), "r"(int{wanted})                                                         \
+               : "memory")
+  if constexpr (kBytes == sizeof(uint4)) {
+    STRIDED_COPY("cg.shared.global");
+  } else {
+    STRIDED_COPY("ca.shared.global.L2::256B");
+  }
+#undef STRIDED_COPY
 }
 
 // Waits for this thread's copies. Other threads see them after a barrier.

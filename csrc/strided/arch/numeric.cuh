@@ -22,6 +22,13 @@ STRIDED_INLINE uint32_t round_to_tf32(float value) {
   return rounded;
 }
 
+// The top bit of this byte of `low` in all of the result's low half, and that of `high` in its high half.
+STRIDED_INLINE uint32_t spread_signs(uint32_t low, uint32_t high, int byte) {
+  uint32_t bits = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bits) : "r"(low), "r"(high), "r"(0xcc88 + 0x1111 * byte));
+  return bits;
+}
+
 // Two values of a half type in one word.
 template <class T>
 STRIDED_INLINE uint32_t round_pair(float high, float low) {

@@ -34,12 +34,15 @@ __global__ void __launch_bounds__(kFlatThreads) list_kernel(const __grid_constan
   static_cast<Wide<T>*>(p.entries.weights)[number] = widen(p.grad[at[1]]);
 }
 
+constexpr int kEnoughThreads = 1 << 16;
+
 struct Params {
   Entries entries;
   Rows rows;
   Divisor32 others;
   Divisor64 vectors;  // in a row
   uint32_t count, segments, none;
+  bool in_pieces;
 };
 
 // Where each row of y has its first sorted entry.
@@ -56,9 +59,10 @@ __global__ void __launch_bounds__(kFlatThreads) starts_kernel(const __grid_const
 
 // A thread takes V columns of one segment or, with kPieces, of the part of one piece that continues a segment.
 template <class T, int V, bool kSorted, bool kPieces>
-__global__ void __launch_bounds__(kFlatThreads) sum_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kFlatThreads, kSorted ? 5 : 3) sum_kernel(const __grid_constant__ Params p) {
   using W = Wide<T>;
-  constexpr int kInFlight = 8;
+  // The segments of dy are often short, and a part-filled round costs as much as a full one.
+  constexpr int kInFlight = kSorted ? 4 : 8;
   int64_t job = global_thread();
   const int64_t column = p.vectors.divmod(job) * V;
   begin_early_kernel();
@@ -69,32 +73,42 @@ __global__ void __launch_bounds__(kFlatThreads) sum_kernel(const __grid_constant
   if (segment >= p.segments) return;
   const uint32_t start = start_of(segment), end = start_of(segment + 1);
   // A segment's own thread takes it up to the second boundary of a piece, so a short one needs no help.
-  const uint32_t shared_from = (start / kPiece + 2) * kPiece;
+  const uint32_t shared_from = p.in_pieces ? (start / kPiece + 2) * kPiece : end;
   const uint32_t begin = kPieces ? job * kPiece : start, stop = min(end, kPieces ? begin + kPiece : shared_from);
   if (kPieces && begin < shared_from) return;
 
   W sums[V] = {};
   const T* source = static_cast<const T*>(p.rows.source) + column;
+  // Each round's entries are fetched in the round before, so that it waits for memory only once.
+  uint32_t rows[kInFlight];
+  const auto fetch_entries = [&](uint32_t first) {
+#pragma unroll
+    for (int u = 0; u < kInFlight; ++u) {
+      if (first + u < stop) rows[u] = (kSorted ? p.entries.numbers : p.entries.chosen)[first + u];
+    }
+  };
+  fetch_entries(begin);
 #pragma unroll 1
   for (uint32_t first = begin; first < stop; first += kInFlight) {
-    uint32_t rows[kInFlight];
     W weights[kInFlight];
-    Vector<T, V> values[kInFlight];
-#pragma unroll
-    for (int u = 0; u < kInFlight; ++u)
-      rows[u] = (kSorted ? p.entries.numbers : p.entries.chosen)[min(first + u, stop - 1)];
+    // Halves stay in words, or the compiler would unpack each load, and so wait for it, before the next.
+    using Words = std::conditional_t<V == 1, T, uint4>;
+    Words words[kInFlight];
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
       const bool counts = first + u < stop && (kSorted || rows[u] != p.none);
       weights[u] = 0;
-      values[u] = {};
+      words[u] = {};
       if (!counts) continue;
       weights[u] = static_cast<const W*>(p.entries.weights)[kSorted ? rows[u] : first + u];
       const uint32_t row = kSorted ? p.others.quotient(rows[u]) : rows[u];
-      values[u] = *reinterpret_cast<const Vector<T, V>*>(source + row * p.rows.pitch);
+      words[u] = *reinterpret_cast<const Words*>(source + row * p.rows.pitch);
     }
+    fetch_entries(first + kInFlight);
+    T values[kInFlight * V];
+    memcpy(values, words, sizeof values);
 #pragma unroll
-    for (int i = 0; i < kInFlight * V; ++i) sums[i % V] += weights[i / V] * widen(values[i / V].at[i % V]);
+    for (int i = 0; i < kInFlight * V; ++i) sums[i % V] += weights[i / V] * widen(values[i]);
   }
   W* pieces = static_cast<W*>(p.rows.pieces) + column;
   if constexpr (kPieces) {
@@ -123,15 +137,19 @@ void sum_rows(const Choices& choices, Dtype dtype, const Entries& entries, const
     const bool whole =
         (rows.pitch | rows.width) % V == 0 && reinterpret_cast<uintptr_t>(rows.source) % kVectorBytes == 0;
     const int64_t vectors = whole ? rows.width / V : rows.width;
+    // The segments of dx have one length, so they need no sharing once they are enough to fill the GPU.
+    const bool in_pieces =
+        kSorted ? choices.rows > kPiece : choices.others > kPiece && segments * vectors < kEnoughThreads;
     const Params p{entries,
                    rows,
                    Divisor32(choices.others),
                    Divisor64(vectors),
                    static_cast<uint32_t>(results),
                    static_cast<uint32_t>(segments),
-                   static_cast<uint32_t>(choices.y_rows())};
+                   static_cast<uint32_t>(choices.y_rows()),
+                   in_pieces};
     if (kSorted) launch_flat<Start::early>(starts_kernel, segments + 1, stream, p);
-    if ((kSorted ? choices.rows : choices.others) > kPiece) {
+    if (in_pieces) {
       launch_flat<Start::early>(whole ? sum_kernel<T, V, kSorted, true> : sum_kernel<T, 1, kSorted, true>,
                                 ceil_div(results, kPiece) * vectors, stream, p);
     }

@@ -1,5 +1,6 @@
-// The epilogue that keeps a running maximum. Each result is a 64-bit key, the rounded score above the complement of its
-// column, which tiles raise atomically in the indices' own memory. A maximum does not depend on their order.
+// The epilogue that keeps a running maximum. Where several blocks share a row, each result is a 64-bit key, the rounded
+// score above the complement of its column, which they raise atomically in the indices' own memory. A maximum does not
+// depend on their order.
 #include "strided/arch/numeric.cuh"
 #include "strided/gemm/argmax/plan.h"
 #include "strided/gemm/routes/wgmma/main_loop.cuh"
@@ -10,12 +11,25 @@ namespace {
 using namespace wgmma;
 using Key = unsigned long long;
 
+struct Results {
+  Key* keys;
+  uint16_t* values;
+  int64_t count;
+
+  STRIDED_INLINE void write(int64_t at, uint32_t ordered_score, uint32_t column) const {
+    values[at] = ordered_score >= 0x8000 ? ordered_score - 0x8000 : 0x10000 - ordered_score;
+    keys[at] = column;
+  }
+};
+
 struct Params : MainLoop {
   Track batch, rows, columns;  // of the result
   Track mask_batch, mask_columns;
   const bool* mask;
-  Key* keys;
+  Results results;
 };
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 template <class T>
 constexpr uint32_t kInfinity = std::is_same_v<T, __half> ? 0x7c00 : 0x7f80;
@@ -27,107 +41,117 @@ STRIDED_INLINE uint32_t ordered(uint32_t bits) {
   return size > kInfinity<T> ? 0xffff : bits & 0x8000 ? 0x8000 - size : 0x8000 + size;
 }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+STRIDED_INLINE uint32_t blend(uint32_t mask, uint32_t set, uint32_t clear) { return (mask & set) | (~mask & clear); }
 
-// One block's part of two rows. A thread has columns 8 j + 2 (lane % 4) and the next, for j up to 8, and bit c of
-// `visible` says whether the block's column c counts. Gives each row's ordered score above 63 less its first column.
+// A thread's running maxima of one row: one of its even columns and one of its odd ones, each in half of a word. Of a
+// block it has columns 8 j + 2 (lane % 4) and the next. The epilogue is bound by its instructions, so the winning
+// block's scores are kept, and searched only at the end.
 template <class T>
-STRIDED_INLINE void best_of_block(const float* sums, uint64_t visible, uint32_t (&best)[2]) {
+class Leaders {
+ public:
+  static constexpr uint32_t kLowest = (0x8000 | kInfinity<T>)*0x10001;
+
+  STRIDED_INLINE void take(const uint32_t (&scores)[8], uint32_t first_column) {
+    const auto of_two = [&](int j) { return __hmax2_nan(pair(scores[j]), pair(scores[j + 1])); };
+    const Pair top = __hmax2_nan(__hmax2_nan(of_two(0), of_two(2)), __hmax2_nan(of_two(4), of_two(6)));
+    const uint32_t wins = __hgtu2_mask(top, top_) & __heq2_mask(top_, top_);
+    top_ = __hmax2_nan(top_, top);
+    starts_ = blend(wins, first_column * 0x10001, starts_);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) kept_[j] = blend(wins, scores[j], kept_[j]);
+  }
+
+  // The ordered top score, above the complement of the first column that has it.
+  STRIDED_INLINE uint32_t key() const {
+    uint32_t places = 0;
+#pragma unroll
+    for (int j = 7; j >= 0; --j) {
+      const Pair score = pair(kept_[j]);
+      places = blend(__heq2_mask(score, top_) | __hneu2_mask(score, score), j * 0x80008, places);
+    }
+    const uint32_t columns = ~(starts_ + places + lane_index() % 4 * 0x20002 + 0x10000);
+    const uint32_t tops = reinterpret_cast<const uint32_t&>(top_);
+    return max(ordered<T>(tops & 0xffff) << 16 | (columns & 0xffff), ordered<T>(tops >> 16) << 16 | columns >> 16);
+  }
+
+ private:
   using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-  constexpr uint32_t kLowest = (0x8000 | kInfinity<T>)*0x10001;
-  const auto pair = [](uint32_t bits) { return reinterpret_cast<const Pair&>(bits); };
-  const int first = lane_index() % 4 * 2;
+
+  static STRIDED_INLINE Pair pair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
+
+  Pair top_ = pair(kLowest);
+  uint32_t starts_ = 0, kept_[8] = {kLowest, kLowest, kLowest, kLowest, kLowest, kLowest, kLowest, kLowest};
+};
+
+// One block's part of a thread's two rows. Bit c of `visible` says whether the block's column c counts.
+template <class T>
+STRIDED_INLINE void take_block(Leaders<T> (&rows)[2], const float* sums, uint2 visible, uint32_t first_column) {
   uint32_t scores[2][8];
 #pragma unroll
   for (int i = 0; i < 16; ++i) scores[i % 2][i / 2] = round_pair<T>(sums[2 * i + 1], sums[2 * i]);
-  if (~visible != 0) {
+  if ((visible.x & visible.y) != ~0U) {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const uint32_t two = static_cast<uint32_t>(visible >> j / 4 * 32) >> first >> j % 4 * 8;
-      const uint32_t kept = (two & 1) * 0xffff + (two & 2) * 0x7fff8000;
+      const uint32_t own = (j < 4 ? visible.x : visible.y) >> lane_index() % 4 * 2;
+      const uint32_t counts = spread_signs(own << 7, own << 6, j % 4);
 #pragma unroll
-      for (int row = 0; row < 2; ++row) scores[row][j] = (scores[row][j] & kept) | (kLowest & ~kept);
+      for (auto& row : scores) row[j] = blend(counts, row[j], Leaders<T>::kLowest);
     }
   }
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    Pair top = pair(scores[row][0]);
-#pragma unroll
-    for (int j = 1; j < 8; ++j) top = __hmax2_nan(top, pair(scores[row][j]));
-    top = __hmax2_nan(top, __lowhigh2highlow(top));
-    // A bit for each of the thread's scores that is the top, with the first column highest: odd columns in the high
-    // half.
-    uint32_t hits = 0;
-    if (__hisnan(top.x)) {
-#pragma unroll
-      for (int j = 0; j < 8; ++j)
-        hits |= __hneu2_mask(pair(scores[row][j]), pair(scores[row][j])) & 0x40008000U >> 2 * j;
-    } else {
-#pragma unroll
-      for (int j = 0; j < 8; ++j) hits |= __heq2_mask(pair(scores[row][j]), top) & 0x40008000U >> 2 * j;
-    }
-    const int place = __clz(hits | hits << 16);
-    best[row] = ordered<T>(reinterpret_cast<const uint16_t&>(top.x)) << 6 | 63 - (place / 2 * 8 + place % 2 + first);
-  }
+  rows[0].take(scores[0], first_column);
+  rows[1].take(scores[1], first_column);
 }
 
 #endif
 
-template <class T>
+template <class T, int kBlocks>
 __global__ void __launch_bounds__(kThreads, 1) max_kernel(const __grid_constant__ Params p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  take_roles<kTileBlocks>(p, [&](Pipeline pipeline, int warp) {
-    static_assert(kTileBlocks <= 4);
-    const int lane = lane_index();
-    for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+  take_roles<kBlocks>(p, [&](Pipeline pipeline, int warp) {
+    constexpr int kColumns = kBlocks * kSide;
+    const int lane = lane_index(), width = p.streak.value * kColumns;
+    const int64_t step = p.mask_columns.strides[0];
+    for (int index = first_tile(p); index < p.tiles; index = next_streak(p, index)) {
       const Tile tile(p, index);
-      const int start = tile.column * kTileBlocks * kSide;
-      // Lane b of every four finds block b, since finding them in turn would take longer than a short product.
-      const Piece block = p.columns.at(start + lane % 4 * kSide);
+      const Piece columns = p.columns.at(tile.column * kColumns);
+      const auto* mask = reinterpret_cast<const uint8_t*>(p.mask);
+      if (p.mask != nullptr)
+        mask += p.mask_batch.at(tile.item).offset + p.mask_columns.at(tile.column * kColumns).offset + lane * step;
+      Leaders<T> rows[2];
+#pragma unroll 1
+      for (int start = 0; start < width; start += kColumns) {
+        // A lane's columns of the mask are on their way while the tile is multiplied.
+        uint32_t shown[kColumns / 32];
+#pragma unroll
+        for (int group = 0; group < kColumns / 32; ++group) shown[group] = 32 * group < columns.valid - start - lane;
+        if (p.mask != nullptr) {
+#pragma unroll
+          for (uint32_t& flag : shown) {
+            if (flag != 0) flag = *mask;
+            mask += 32 * step;
+          }
+        }
+        Sums<kBlocks> sums;
+        multiply<T, kBlocks>(p, pipeline, warp, p.k_tiles, sums);
+#pragma unroll
+        for (int b = 0; b < kBlocks; ++b) {
+          const uint2 visible{__ballot_sync(kWholeWarp, shown[2 * b]), __ballot_sync(kWholeWarp, shown[2 * b + 1])};
+          take_block(rows, sums + 32 * b, visible, start + b * kSide);
+        }
+      }
+
       // Of a row's four lanes, the first writes it and the second writes the row eight below.
+      const uint32_t upper = rows[0].key(), lower = rows[1].key();
+      uint32_t key = max(lane % 2 ? lower : upper, shuffle_xor(lane % 2 ? upper : lower, 1));
+      key = max(key, shuffle_xor(key, 2));
       const Piece line = p.rows.at(tile.row * 2 * kSide + warp * kStrip + lane / 4 + lane % 2 * 8);
-      Key* keys = p.keys + p.batch.at(tile.item).offset + line.offset;
-      // A lane's eight columns of that block's mask are on their way while the tile is multiplied.
-      const int first_shown = lane / 4 * 8;
-      uint8_t shown[8];
-      if (p.mask != nullptr) {
-        const bool* mask =
-            p.mask + p.mask_batch.at(tile.item).offset + p.mask_columns.at(start + lane % 4 * kSide).offset;
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          shown[i] = first_shown + i < block.valid ? mask[(first_shown + i) * p.mask_columns.strides[0]] : 0;
-      }
-      Sums<kTileBlocks> sums;
-      multiply<T, kTileBlocks>(p, pipeline, warp, tile, sums);
-
-      uint64_t visible = block.valid >= kSide ? ~0ULL : (1ULL << max(block.valid, 0)) - 1;
-      if (p.mask != nullptr) {
-        uint32_t bits = 0;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) bits |= (shown[i] != 0) << i;
-        visible = uint64_t{bits} << first_shown;
-#pragma unroll
-        for (int distance = 4; distance < 32; distance *= 2) visible |= shuffle_xor(visible, distance);
-      }
-      uint32_t running[2] = {};  // the ordered score, above 255 less the column within the tile
-#pragma unroll
-      for (int b = 0; b < kTileBlocks; ++b) {
-        const int valid = shuffle(block.valid, b);
-        if (valid <= 0) break;
-        uint32_t best[2];
-        best_of_block<T>(sums + 32 * b, shuffle(visible, b), best);
-#pragma unroll
-        for (int row = 0; row < 2; ++row)
-          running[row] = max(running[row], best[row] >> 6 << 8 | (3 - b) << 6 | best[row] & 63);
-        if (b + 1 < kTileBlocks && valid > kSide) continue;
-
-        // The run or the tile ends here.
-        uint32_t key = max(lane % 2 ? running[1] : running[0], shuffle_xor(lane % 2 ? running[0] : running[1], 1));
-        key = max(key, shuffle_xor(key, 2));
-        const uint32_t column = p.columns.size - valid - b * kSide + 255 - key % 256;
-        Key* result = keys + shuffle(block.offset, b);
-        if (lane % 4 < 2 && line.valid > 0) atomicMax(result, Key{key >> 8} << 32 | ~column);
-        running[0] = running[1] = 0;
+      if (lane % 4 >= 2 || line.valid <= 0) continue;
+      const int64_t at = p.batch.at(tile.item).offset + line.offset + columns.offset;
+      const uint32_t column = p.columns.size - columns.valid + (~key & 0xffff);
+      if (p.columns.size <= width) {
+        p.results.write(at, key >> 16, column);
+      } else {
+        atomicMax(p.results.keys + at, Key{key >> 16} << 32 | ~column);
       }
     }
   });
@@ -136,20 +160,16 @@ __global__ void __launch_bounds__(kThreads, 1) max_kernel(const __grid_constant_
 #endif
 }
 
-struct Keys {
-  Key* keys;
-  uint16_t* values;
-  int64_t results;
-};
-
-__global__ void __launch_bounds__(kFlatThreads) decode_kernel(const __grid_constant__ Keys p) {
+__global__ void __launch_bounds__(kFlatThreads) decode_kernel(const __grid_constant__ Results p) {
   begin_early_kernel();
-  const int64_t i = global_thread();
-  if (i >= p.results) return;
-  const Key key = p.keys[i];
-  const uint32_t score = key >> 32;
-  p.values[i] = score >= 0x8000 ? score - 0x8000 : 0x10000 - score;
-  p.keys[i] = ~static_cast<uint32_t>(key);
+  if (global_thread() >= p.count) return;
+  const Key key = p.keys[global_thread()];
+  p.write(global_thread(), key >> 32, ~static_cast<uint32_t>(key));
+}
+
+template <class T>
+auto kernel_for(int blocks) {
+  return std::array{max_kernel<T, 1>, max_kernel<T, 2>, max_kernel<T, 3>}[blocks - 1];
 }
 
 }  // namespace
@@ -157,9 +177,11 @@ __global__ void __launch_bounds__(kFlatThreads) decode_kernel(const __grid_const
 void run(const Plan& plan, const Buffers& buffers, Stream stream) {
   const Product& core = plan.core;
   const Layout& layout = plan.layout;
-  const int64_t results = core.outputs() / core.n[0].size, items = first(core.batch).size;
-  Key* keys = reinterpret_cast<Key*>(buffers.indices);
-  check(cudaMemsetAsync(keys, 0, results * sizeof(Key), stream), "clearing the keys");
+  const int64_t items = first(core.batch).size;
+  const Results results{reinterpret_cast<Key*>(buffers.indices), static_cast<uint16_t*>(buffers.values),
+                        core.outputs() / core.n[0].size};
+  const bool by_keys = core.n[0].size > layout.streak * plan.tile_n;
+  if (by_keys) check(cudaMemsetAsync(results.keys, 0, results.count * sizeof(Key), stream), "clearing the keys");
   const Params p{main_loop(core, layout, layout.k_tiles, buffers.a, buffers.b),
                  {core.batch, items, C},
                  {plan.rows, plan.rows_run, 0},
@@ -167,10 +189,11 @@ void run(const Plan& plan, const Buffers& buffers, Stream stream) {
                  {plan.mask_batch, items, 0},
                  {plan.mask_n, layout.n_run, 0},
                  buffers.mask,
-                 keys};
-  launch(core.dtype == Dtype::f16 ? max_kernel<__half> : max_kernel<__nv_bfloat16>, std::min(p.tiles, plan.blocks),
-         kThreads, layout.memory.bytes, stream, p);
-  launch_flat<Start::early>(decode_kernel, results, stream, {keys, static_cast<uint16_t*>(buffers.values), results});
+                 results};
+  const int blocks = plan.tile_n / kSide;
+  launch(core.dtype == Dtype::f16 ? kernel_for<__half>(blocks) : kernel_for<__nv_bfloat16>(blocks),
+         std::min<int64_t>(p.tiles / layout.streak, plan.blocks), kThreads, layout.memory.bytes, stream, p);
+  if (by_keys) launch_flat<Start::early>(decode_kernel, results.count, stream, results);
 }
 
 }  // namespace strided::gemm::argmax

@@ -11,6 +11,30 @@ Axes<sizeof...(Operands)> keep(const Axes<4>& axes, Operands... operands) {
   return result;
 }
 
+// A tile has columns of one maximum only, and costs about a block more than its width. Four blocks would not fit in
+// registers.
+int tile_width(int64_t columns) {
+  const auto cost = [&](int width) { return ceil_div(columns, width) * (width + hopper::kSide); };
+  int best = hopper::kSide;
+  for (int width = best; width <= 3 * hopper::kSide; width += hopper::kSide)
+    best = cost(width) < cost(best) ? width : best;
+  return best;
+}
+
+// The tiles along a maximum that one block takes. Ending a streak costs about a tile, and long ones may leave
+// multiprocessors idle.
+int64_t streak_for(int64_t tiles, int64_t maxima, int tile_n, int processors) {
+  const auto cost = [&](int64_t streak) {
+    return ceil_div(maxima * ceil_div(tiles, streak), processors) * (streak + 1);
+  };
+  const int64_t fewest = ceil_div(tiles, kMostStreakColumns / tile_n);
+  int64_t best = ceil_div(tiles, fewest);
+  for (int64_t parts = fewest + 1; parts <= std::min(tiles, fewest + processors); ++parts) {
+    if (const int64_t streak = ceil_div(tiles, parts); cost(streak) < cost(best)) best = streak;
+  }
+  return best;
+}
+
 }  // namespace
 
 std::optional<Plan> make_plan(Problem p, const Target& target) {
@@ -28,15 +52,21 @@ std::optional<Plan> make_plan(Problem p, const Target& target) {
                      keep({p.k}, A, B, C),
                      {p.alignment[A], p.alignment[B], kVectorBytes}};
   if (!hopper::is_indexable({core.batch, core.m, core.n, core.k}) || !hopper::is_indexable({m})) return std::nullopt;
-  const wgmma::Layout layout(core, kTileBlocks * hopper::kSide, /*whole_runs=*/true);
+  const int tile_n = tile_width(p.along.size);
+  const int64_t maxima = count(core.batch) * count(rest(n)) * ceil_div(count(m), 2 * hopper::kSide);
+  const wgmma::Layout layout(core, tile_n,
+                             streak_for(ceil_div(p.along.size, tile_n), maxima, tile_n, target.processors));
   if (!wgmma::suits_main_loop(core, layout)) return std::nullopt;
+  // With a multiple of the tiles down, a block always has the same rows of A, and loads them once.
+  const int spare = static_cast<int>(target.processors % layout.down);
   return Plan{core,
               layout,
               keep(p.batch, MASK),
               keep(n, MASK),
               keep(m, C),
               is_flat ? first(m).size : layout.m_run,
-              target.processors};
+              tile_n,
+              target.processors - (count(m) < count(n) && 16 * spare <= target.processors ? spare : 0)};
 }
 
 }  // namespace strided::gemm::argmax

@@ -16,7 +16,8 @@ struct Problem {
   std::array<int, 2> alignment;
 };
 
-constexpr int kTileBlocks = 3;
+// A column within a streak of tiles has 16 bits.
+constexpr int kMostStreakColumns = 1 << 16;
 
 struct Plan {
   Product core;  // `along` leads its N
@@ -25,7 +26,7 @@ struct Plan {
   // M in the result. The core has it as one axis if A does, which the copy engine can then load.
   Axes<1> rows;
   int64_t rows_run;
-  int blocks;
+  int tile_n, blocks;
 };
 
 // Nothing where the kernel does not apply. It takes half types on Hopper, and a mask that is the same for every row.

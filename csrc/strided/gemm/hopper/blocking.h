@@ -28,10 +28,10 @@ struct Memory {
 
   int stages = 0, ones = 0, side_area = 0, staging = 0, barriers = 0, bytes = 0;
 
-  static constexpr Memory of(int stages, int slots, bool has_ones, bool skewed, int result_blocks) {
+  static constexpr Memory of(int stages, int slots, bool has_ones, int skewed_slots, int result_blocks) {
     Memory m{stages, slots * kBlockBytes};
     m.side_area = m.ones + (has_ones ? 8 * kLineBytes : 0);
-    m.staging = m.side_area + (skewed ? slots * kSideAreaBytes : 0);
+    m.staging = m.side_area + skewed_slots * kSideAreaBytes;
     m.barriers = m.staging + 8 * staging_bytes(result_blocks);
     m.bytes = m.barriers + 16 * stages;
     return m;

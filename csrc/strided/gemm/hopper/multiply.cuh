@@ -14,8 +14,8 @@ using Sums = float[32 * kBlocks];
 // Describes one of the four sets of 16 terms in a factor's blocks, whose lines run along the sum or `across` it. The
 // fields are the start, the distance between blocks, that between sets of eight lines, and the 128-byte swizzle.
 STRIDED_INLINE uint64_t descriptor(uint32_t address, bool across, int set) {
-  const uint32_t start = (address + set * (across ? 16 * kLineBytes : 32)) >> 4;
-  return uint64_t{1 << 30 | 8 * kLineBytes >> 4} << 32 | (kBlockBytes >> 4 << 16 | start);
+  const uint32_t start = (address >> 4) + set * (across ? kLineBytes : 2);
+  return uint64_t{1 << 30 | 8 * kLineBytes >> 4} << 32 | ((kBlockBytes >> 4 << 16) + start);
 }
 
 // Calls `f` with both flags as constants, which is how the instruction takes them.

@@ -48,7 +48,8 @@ struct View {
   const Bits* end;
   Track batch, groups[2];
   Side side;
-  int pitch;  // between lines
+  int pitch;             // between lines
+  const Bits* near_end;  // the aligned vectors of a strip that starts no later than this stop short of the end
 
   template <int N>
   View(const void* base, const Axes<N>& items, const Track& rows, const Track& columns, int operand, Side how)
@@ -57,7 +58,8 @@ struct View {
         batch(items, first(items).size, operand),
         groups{rows, columns},
         side(how),
-        pitch(static_cast<int>(groups[1 - how.along].strides[0])) {}
+        pitch(static_cast<int>(groups[1 - how.along].strides[0])),
+        near_end(end - std::min(end - data + 1, int64_t{kStrip} * pitch + 2 * kSide)) {}
 };
 
 STRIDED_INLINE int lane_index() { return threadIdx.x % 32; }

@@ -4,35 +4,12 @@
 
 #include "strided/core/runs.h"
 #include "strided/gemm/cost.h"
+#include "strided/gemm/packing.h"
 #include "strided/gemm/routes/blas/faults.h"
 #include "strided/gemm/search.h"
 
 namespace strided::gemm::blas {
 namespace {
-
-// For each operand, its row and column groups, and the operand that shares each.
-struct Shape {
-  Axes<3> Product::*rows;
-  Axes<3> Product::*columns;
-  int row_partner, column_partner;
-};
-constexpr Shape kShapes[] = {
-    {&Product::m, &Product::k, C, B}, {&Product::k, &Product::n, A, C}, {&Product::m, &Product::n, A, B}};
-
-// The group that a packed operand is contiguous along, then its other one. It keeps its own contiguous side, unless
-// that is a short piece of a group, which the copy would have to gather from far apart.
-using Group = Axes<3> Product::*;
-std::array<Group, 2> storage_order(const Product& p, int operand) {
-  const Shape& shape = kShapes[operand];
-  std::array<Group, 2> order{shape.columns, shape.rows};
-  if (least_stride(p.*order[0], operand) > least_stride(p.*order[1], operand)) std::swap(order[0], order[1]);
-  const Axes<1> own = collapse(project(p.*order[0], operand), 0);
-  if (own.size() > 1 && own[0].size * size_of(p.dtype) < 64 && count(p.*order[1]) >= own[0].size)
-    std::swap(order[0], order[1]);
-  return order;
-}
-
-int64_t in_whole_vectors(int64_t elements, Dtype dtype) { return round_up(elements, kVectorBytes / size_of(dtype)); }
 
 // An aligned start is not enough for cuBLAS's fast half and fp64 kernels: a line's length must be aligned too. A group
 // can be lengthened if both operands that have it are packed.
@@ -41,53 +18,13 @@ std::vector<Group> groups_to_lengthen(const Product& p, unsigned packs) {
   if (!is_half(p.dtype) && (p.dtype != Dtype::f64 || p.outputs() < (int64_t{1} << 29) / count(p.k))) return {};
   std::vector<Group> groups;
   for (int operand : {A, B, C}) {
-    const Shape& shape = kShapes[operand];
+    const MatrixGroups& shape = kShapes[operand];
     const Group line = storage_order(p, operand)[0];
     const unsigned owners = 1U << operand | 1U << (line == shape.rows ? shape.row_partner : shape.column_partner);
     const bool odd = count(p.*line) > 1 && count(p.*line) != in_whole_vectors(count(p.*line), p.dtype);
     if (odd && (packs & owners) == owners) groups.push_back(line);
   }
   return groups;
-}
-
-// Gives an operand dense, aligned matrices in scratch. Each group takes the order of the operand that it must collapse
-// with.
-Packing pack(Product& p, int operand, bool turned, unsigned unsettled, const std::vector<Group>& lengthened) {
-  const Shape& shape = kShapes[operand];
-  auto [line, across] = storage_order(p, operand);
-  if (turned) std::swap(line, across);
-  Packing packing{{}, 1, {}};
-  Axes<1> laid;  // one axis per group
-  for (const Group group : {line, across, &Product::batch}) {
-    const int partner = group == shape.rows      ? shape.row_partner
-                        : group == shape.columns ? shape.column_partner
-                        : operand == C           ? A
-                                                 : C;
-    sort_by_stride(p.*group, (unsettled >> partner & 1) != 0 ? operand : partner);
-    const int64_t step = packing.elements;
-    for (auto& axis : p.*group) {
-      if (group == &Product::batch && axis.stride[operand] == 0) continue;
-      packing.axes.push_back({axis.size, {axis.stride[operand], packing.elements}});
-      axis.stride[operand] = packing.elements;
-      packing.elements *= axis.size;
-    }
-    const Axis<1> whole{packing.elements / step, {step}};
-    for (auto& margin : packing.margins) margin.axes.push_back(whole);
-    if (std::find(lengthened.begin(), lengthened.end(), group) != lengthened.end()) {
-      const int64_t extra = in_whole_vectors(whole.size, p.dtype) - whole.size;
-      if (operand != C) packing.margins.push_back({join(laid, {{extra, {step}}}), packing.elements});
-      packing.elements += extra * step;
-    }
-    laid.push_back(whole);
-    if (group != line || packing.elements == 1) continue;
-    // Long lines start on a cache line, and short ones only on a vector.
-    const int64_t width = size_of(p.dtype);
-    packing.elements = round_up(packing.elements, (packing.elements * width >= 2048 ? 128 : kVectorBytes) / width);
-  }
-  packing.axes = collapse(std::move(packing.axes), 1);
-  p.alignment[operand] = kVectorBytes;
-  if (operand != C) p.conj[operand] = false;
-  return packing;
 }
 
 class Search {
@@ -119,7 +56,8 @@ class Search {
     for (int i = 0; i < 3; ++i) {
       const int operand = (start + i) % 3;
       if ((packs >> operand & 1) == 0) continue;
-      plan.packed[operand] = pack(plan.core, operand, operand == C && turns_result, unsettled, lengthened);
+      plan.packed[operand] =
+          pack(plan.core, operand, /*long_line=*/2048, operand == C && turns_result, unsettled, lengthened);
       unsettled &= ~(1U << operand);
       double share = 1;
       if (operand == sharing_.operand) share = sharing_.first ? 0.6 : plan.packed[operand] == sharing_.done ? 0 : 1;

@@ -62,6 +62,12 @@ STRIDED_INLINE void load_tile(Bits* tile, const Bits* global, const Lines& g, in
       }
     } else {
       const int bytes = 2 * min(int{width()}, length - mine.element);
+      if (length % width() == 0 && !(width() == 8 && g.reread)) {
+#pragma unroll
+        for (int turn = 0; turn < Mine::kTurns; ++turn, from += step)
+          copy_whole_if<2 * width()>(Mine::has(turn, room), __cvta_generic_to_shared(tile + mine.slot(turn)), from);
+        return;
+      }
 #pragma unroll
       for (int turn = 0; turn < Mine::kTurns; ++turn, from += step) {
         const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(tile + mine.slot(turn)));

@@ -19,21 +19,37 @@ __global__ void __launch_bounds__(kThreads, 1) tiles_kernel(const __grid_constan
     const View& c = p.c;
     for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
       const Tile tile(p, index);
+      const Epilogue<float>& epilogue = p.epilogue;
+      const int column = tile.column * kBlocks * kSide;
+      // A lane fetches a pair of each block's bias while the tile is multiplied.
+      T biases[kBlocks][2] = {};
+      if (epilogue.is_bias) {
+        const T* from = static_cast<const T*>(epilogue.addend) + tile.item * epilogue.bias_stride;
+#pragma unroll
+        for (int i = 0; i < 2 * kBlocks; ++i) {
+          const int own = column + i / 2 * kSide + 2 * lane_index() + i % 2;
+          if (own < c.groups[1].size) biases[i / 2][i % 2] = from[own];
+        }
+      }
       Sums<kBlocks> sums;
-      multiply<T, kBlocks>(p, pipeline, warp, tile, sums);
+      multiply<T, kBlocks>(p, pipeline, warp, tile.end - tile.begin, sums);
       const Patch patch(c, c.batch.at(tile.item).offset + tile.split * p.partial_elements,
                         tile.row * 2 * kSide + warp * kStrip);
-      const int column = tile.column * kBlocks * kSide;
       if (patch.is_empty()) continue;
       if (p.partial_elements != 0) {
         patch.store_wide(sums, column);
         continue;
       }
-      const Epilogue<float>& epilogue = p.epilogue;
-      if (epilogue.adds) {
+      if (epilogue.is_bias) {
+#pragma unroll
+        for (int j = 0; j < 8 * kBlocks; ++j) {
+          const auto pair = shuffle(Vector<T, 2>{biases[j / 8][0], biases[j / 8][1]}, j % 8 * 4 + lane_index() % 4);
+#pragma unroll
+          for (int i = 4 * j; i < 4 * j + 4; ++i) sums[i] = epilogue.added(sums[i], pair.at[i % 2]);
+        }
+      } else if (epilogue.adds) {
         patch.for_each_pair(sums, column, [&](float* pair, int valid, int64_t line, int64_t offset) {
-          const T* from = static_cast<const T*>(epilogue.addend) +
-                          (epilogue.is_bias ? tile.item * epilogue.bias_stride : line) + offset;
+          const T* from = static_cast<const T*>(epilogue.addend) + line + offset;
 #pragma unroll
           for (int i = 0; i < 2; ++i)
             pair[i] = epilogue.added(pair[i], i < valid ? from[i * c.groups[1].strides[0]] : T{});

@@ -15,7 +15,7 @@ struct MainLoop {
   View views[2];  // each has its own group first and K second
   Memory memory;
   bool rows_first;
-  Divisor32 inner_tiles, outer_tiles, splits;
+  Divisor32 streak, inner_tiles, outer_tiles, splits;
   int tiles, k_tiles, k_tiles_per_split;
   bool kept[2];
 };
@@ -27,12 +27,14 @@ inline MainLoop main_loop(const Product& core, const Layout& layout, int64_t k_t
   const int64_t splits = ceil_div(layout.k_tiles, k_tiles_per_split);
   // Tiles that run together share the larger operand's lines, so that it is read from memory once.
   const bool rows_first = count(core.m) < count(core.n);
+  const int64_t across = layout.across / layout.streak;
   return {{map_of(a), map_of(b)},
           {a, b},
           layout.memory,
           rows_first,
-          Divisor32(rows_first ? layout.down : layout.across),
-          Divisor32(rows_first ? layout.across : layout.down),
+          Divisor32(layout.streak),
+          Divisor32(rows_first ? layout.down : across),
+          Divisor32(rows_first ? across : layout.down),
           Divisor32(splits),
           static_cast<int>(count(core.batch) * splits * layout.down * layout.across),
           static_cast<int>(layout.k_tiles),
@@ -47,14 +49,24 @@ struct Tile {
   int row, column, item, split, begin, end;
 
   STRIDED_INLINE Tile(const MainLoop& p, int index) : item(index) {
-    const int inner = p.inner_tiles.divmod(item), outer = p.outer_tiles.divmod(item);
+    const int step = p.streak.divmod(item), inner = p.inner_tiles.divmod(item), outer = p.outer_tiles.divmod(item);
     row = p.rows_first ? inner : outer;
-    column = p.rows_first ? outer : inner;
+    column = (p.rows_first ? outer : inner) * p.streak.value + step;
     split = p.splits.divmod(item);
     begin = split * p.k_tiles_per_split;
     end = min(begin + p.k_tiles_per_split, p.k_tiles);
   }
 };
+
+// The blocks take streaks of tiles in turn.
+STRIDED_INLINE int first_tile(const MainLoop& p) { return blockIdx.x * p.streak.value; }
+
+STRIDED_INLINE int next_streak(const MainLoop& p, int index) { return index + gridDim.x * p.streak.value; }
+
+STRIDED_INLINE int next_tile(const MainLoop& p, int index) {
+  int streaks = ++index;
+  return p.streak.divmod(streaks) != 0 ? index : next_streak(p, index - p.streak.value);
+}
 
 // A stage holds A's two blocks and then B's.
 template <int kBlocks>
@@ -70,7 +82,7 @@ struct Share {
 
 // Hands on the stages of the tiles from `index` on, which still hold a kept operand's blocks.
 STRIDED_INLINE void pass_stages(const MainLoop& p, Pipeline pipeline, int index) {
-  for (; index < p.tiles; index += gridDim.x) {
+  for (; index < p.tiles; index = next_tile(p, index)) {
 #pragma unroll 1
     for (int k_tile = 0; k_tile < p.k_tiles; ++k_tile, pipeline.advance()) {
       pipeline.wait_until_empty();
@@ -84,20 +96,34 @@ template <int kBlocks>
 STRIDED_INLINE void load_by_boxes(const MainLoop& p, Share<kBlocks> share, Pipeline pipeline, int block) {
   if (block >= share.blocks() || lane_index() != 0) return;
   const View& view = p.views[share.operand];
-  int index = blockIdx.x;
-  for (; index < p.tiles && !(p.kept[share.operand] && pipeline.has_lapped()); index += gridDim.x) {
+  const int advance = share.operand == B ? kBlocks * kSide : 0;
+  // Once a whole lap of the stages has had the same block, they hold all of its k-tiles.
+  const int lap = p.splits.value == 1 && p.memory.stages % p.k_tiles == 0 ? p.memory.stages : -1;
+  Piece last{0, INT32_MIN};
+  int64_t loaded = 0;
+  for (int index = first_tile(p); index < p.tiles; index = next_streak(p, index)) {
     const Tile tile(p, index);
     Piece own = view.groups[0].at(share.start(tile) + block * kSide);
     own.offset += view.batch.at(tile.item).offset;
 #pragma unroll 1
-    for (int k_tile = tile.begin; k_tile < tile.end; ++k_tile, pipeline.advance()) {
-      const Box box(view, own, view.groups[1].at(k_tile * kSide));
-      pipeline.wait_until_empty();
-      pipeline.fill_after_bytes(kBlockBytes);
-      box.load(block_address(share.slot(pipeline) + block), p.maps[share.operand], pipeline.full());
+    for (int step = 0; step < p.streak.value; ++step) {
+      if (own.offset != last.offset || own.valid != last.valid) loaded = 0;
+#pragma unroll 1
+      for (int k_tile = tile.begin; k_tile < tile.end; ++k_tile, pipeline.advance()) {
+        const Box box(view, own, view.groups[1].at(k_tile * kSide));
+        pipeline.wait_until_empty();
+        if (loaded == lap) {
+          pipeline.fill();
+          continue;
+        }
+        ++loaded;
+        pipeline.fill_after_bytes(kBlockBytes);
+        box.load(block_address(share.slot(pipeline) + block), p.maps[share.operand], pipeline.full());
+      }
+      last = own;
+      own = {own.offset + advance * view.groups[0].strides[0], own.valid - advance};
     }
   }
-  pass_stages(p, pipeline, index);
 }
 
 template <Access kAccess, int kBlocks>
@@ -105,6 +131,10 @@ STRIDED_INLINE void load_by_threads(const MainLoop& p, Share<kBlocks> share, Pip
   constexpr int kMost = std::max(2, kBlocks);
   const View& view = p.views[share.operand];
   const Strip<kAccess> strip(view, p.memory, warp);
+  const bool both_skewed = p.views[1 - share.operand].side.access == Access::skewed;
+  const auto slot_in = [&](const Pipeline& at) {
+    return Slot{share.slot(at), both_skewed ? share.slot(at) : at.stage() * share.blocks()};
+  };
   // Skewed lines are settled one k-tile behind those that are being fetched.
   Pipeline behind = pipeline;
   bool is_behind = false;
@@ -112,13 +142,13 @@ STRIDED_INLINE void load_by_threads(const MainLoop& p, Share<kBlocks> share, Pip
     if constexpr (kAccess == Access::skewed) {
       __syncwarp();
 #pragma unroll 1
-      for (int b = 0; b < share.blocks(); ++b) strip.settle(share.slot(behind) + b);
+      for (int b = 0; b < share.blocks(); ++b) strip.settle(slot_in(behind) + b);
       behind.fill();
       behind.advance();
     }
   };
-  int index = blockIdx.x;
-  for (; index < p.tiles && !(p.kept[share.operand] && pipeline.has_lapped()); index += gridDim.x) {
+  int index = first_tile(p);
+  for (; index < p.tiles && !(p.kept[share.operand] && pipeline.has_lapped()); index = next_tile(p, index)) {
     const Tile tile(p, index);
     const Bits* base = view.data + view.batch.at(tile.item).offset;
     Piece own[kMost];
@@ -130,7 +160,7 @@ STRIDED_INLINE void load_by_threads(const MainLoop& p, Share<kBlocks> share, Pip
       pipeline.wait_until_empty();
 #pragma unroll
       for (int b = 0; b < kMost; ++b) {
-        if (b < share.blocks()) strip.load(share.slot(pipeline) + b, base, own[b], terms);
+        if (b < share.blocks()) strip.load(slot_in(pipeline) + b, base, own[b], terms);
       }
       if constexpr (kAccess == Access::skewed) {
         __pipeline_commit();
@@ -149,22 +179,22 @@ STRIDED_INLINE void load_by_threads(const MainLoop& p, Share<kBlocks> share, Pip
 
 // A consumer warp's part in one tile.
 template <class T, int kBlocks>
-STRIDED_INLINE void multiply(const MainLoop& p, Pipeline& pipeline, int warp, const Tile& tile, Sums<kBlocks>& sums) {
+STRIDED_INLINE void multiply(const MainLoop& p, Pipeline& pipeline, int warp, int k_tiles, Sums<kBlocks>& sums) {
   const bool by_threads = p.views[A].side.access != Access::boxes || p.views[B].side.access != Access::boxes;
   Pipeline behind = pipeline;
-  int k_tile = tile.begin;
+  int k_tile = 0;
 #pragma unroll 1
   do {
     const int slot = pipeline.stage() * (2 + kBlocks);
     pipeline.wait_until_full(by_threads);
     with_flags(p.views[A].side.along == 0, p.views[B].side.along == 0, [&](auto a, auto b) {
-      start_product<T, a(), b()>(sums, block_address(slot + warp / 4), block_address(slot + 2), k_tile != tile.begin);
+      start_product<T, a(), b()>(sums, block_address(slot + warp / 4), block_address(slot + 2), k_tile != 0);
     });
     wait_for_products<1>();
-    if (k_tile != tile.begin) behind.release();
+    if (k_tile != 0) behind.release();
     behind = pipeline;
     pipeline.advance();
-  } while (++k_tile < tile.end);
+  } while (++k_tile < k_tiles);
   wait_for_products<0>();
   behind.release();
   take_sums(sums);
@@ -178,11 +208,12 @@ STRIDED_INLINE void take_roles(const MainLoop& p, Consume consume) {
   };
   const Pipeline pipeline(p.memory, arrivals(A) + arrivals(B));
   const int warp = warp_index();
+  constexpr int kGiven = kBlocks == 4 ? 56 : 32;
   if (warp < 8) {
-    become_consumer();
+    become_consumer<kGiven>();
     consume(pipeline, warp);
   } else {
-    become_producer();
+    become_producer<kGiven>();
     const Share<kBlocks> share{warp / 4 - 2};
     const Access access = p.views[share.operand].side.access;
     if (access == Access::boxes) return load_by_boxes(p, share, pipeline, warp % 4);

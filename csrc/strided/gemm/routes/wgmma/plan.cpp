@@ -2,6 +2,7 @@
 #include "strided/gemm/routes/wgmma/plan.h"
 
 #include "strided/gemm/cost.h"
+#include "strided/gemm/packing.h"
 #include "strided/gemm/routes/blas/plan.h"
 #include "strided/gemm/search.h"
 
@@ -27,9 +28,9 @@ double loading(Access access) {
 double storing(const Plan& plan, Access access) {
   const auto [partial, adding, spans, by8, ragged] = profile().wgmma_storing;
   if (plan.partials != 0) return partial;
-  return (plan.core.addend != Addend::none ? adding : 0) + (access == Access::spans ? spans
-                                                            : access == Access::by8 ? by8
-                                                                                    : ragged);
+  return (plan.core.adds_a_matrix() ? adding : 0) + (access == Access::spans ? spans
+                                                     : access == Access::by8 ? by8
+                                                                             : ragged);
 }
 
 // A wide tile of a result with short lines writes a sector or two at each of many places, and one that runs across the
@@ -67,6 +68,25 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   return std::max((blocks > 2 ? few_stages : 1) * time, single_writes(plan)) + finishing_cost(plan, target);
 }
 
+// A bit for each factor that is not aligned and is small beside the other tensors. Many tiles read it, so a copy that
+// the copy engine can load may pay.
+unsigned worth_packing(const Product& p) {
+  const auto elements = [&](int operand) {
+    int64_t product = count(p.*kShapes[operand].rows) * count(p.*kShapes[operand].columns);
+    for (const auto& axis : p.batch) product *= axis.stride[operand] != 0 ? axis.size : 1;
+    return product;
+  };
+  unsigned packs = 0;
+  for (int operand : {A, B}) {
+    const MatrixGroups& shape = kShapes[operand];
+    const Side side = side_of(p.*shape.rows, p.*shape.columns, p.batch, operand, p.alignment[operand], false);
+    const bool small = elements(operand) <= (elements(1 - operand) + p.outputs()) / 4;
+    if (side.access != Access::by8 && small && p.batch.size() + p.m.size() + p.n.size() + p.k.size() <= kMaxRank)
+      packs |= 1U << operand;
+  }
+  return packs;
+}
+
 std::optional<Plan> make_plan(const Request& request) {
   const Product& product = request.problem;
   const Target& target = request.target;
@@ -81,28 +101,40 @@ std::optional<Plan> make_plan(const Request& request) {
     plan.shared_bytes = layout.memory.bytes;
     plan.k_tiles_per_split =
         split_k(plan, layout.k_tiles, plan.blocks / (count(p.batch) * layout.down * layout.across));
-    plan.microseconds = estimate(plan, layout, target);
+    plan.microseconds += estimate(plan, layout, target);
     keep_faster(best, plan);
   };
-  for_each_choice(product, [&](size_t m, size_t n, size_t k) {
-    Plan plan;
-    Product& p = plan.core = product;
-    lead_with(p.m, m);
-    lead_with(p.n, n);
-    lead_with(p.k, k);
-    plan.transposed = first(p.m).stride[C] == 1;
-    if (plan.transposed) p.transpose();
-    if (plan.transposed || !has_unit_columns(product)) p.demote_bias();
-    for (plan.tile_n = kSide; plan.tile_n <= 4 * kSide; plan.tile_n += kSide) consider(plan);
-  });
+  const auto search = [&](const Plan& start) {
+    for_each_order(start.core, [&](const Product& ordered) {
+      Plan plan = start;
+      Product& p = plan.core = ordered;
+      plan.transposed = first(p.m).stride[C] == 1;
+      if (plan.transposed) p.transpose();
+      if (plan.transposed || !has_unit_columns(product)) p.demote_bias();
+      for (plan.tile_n = kSide; plan.tile_n <= 4 * kSide; plan.tile_n += kSide) consider(plan);
+    });
+  };
+  Plan plan;
+  plan.core = product;
+  plan.microseconds = 0;
+  search(plan);
+  const unsigned packs = worth_packing(product);
+  for (int operand : {A, B}) {
+    if ((packs >> operand & 1) == 0) continue;
+    // The copy engine asks the L2 cache twice for a block's line that straddles two of its own.
+    plan.packed[operand] = pack(plan.core, operand, /*long_line=*/kLineBytes);
+    plan.microseconds += packing_cost(*plan.packed[operand], product.dtype, target);
+  }
+  plan.core.collapse_axes();
+  if (packs != 0) search(plan);
   return best;
 }
 
 }  // namespace
 
-Layout::Layout(const Product& p, int tile, bool whole_runs) {
+Layout::Layout(const Product& p, int tile, std::optional<int64_t> reduces) : streak(reduces.value_or(1)) {
   const Axes<3>* groups[] = {&p.m, &p.n, &p.k};
-  std::array<bool, 3> whole{false, whole_runs, false};
+  std::array<bool, 3> whole{};
   for (int operand : {A, B, C}) {
     const auto [rows, columns] = kGroups[operand];
     Side& side = sides[operand] =
@@ -127,16 +159,17 @@ Layout::Layout(const Product& p, int tile, bool whole_runs) {
     if (side.access == Access::skewed) whole[kGroups[operand][side.along]] = true;
   }
   m_run = run_of(p.m, whole[0]);
-  n_run = run_of(p.n, whole[1]);
+  n_run = reduces ? round_up(p.n[0].size, streak * tile) : run_of(p.n, whole[1]);
   k_run = run_of(p.k, whole[2]);
   down = ceil_div(blocks_of(p.m, m_run), 2);
   across = ceil_div(blocks_of(p.n, n_run), tile / kSide);
   k_tiles = blocks_of(p.k, k_run);
-  const bool skewed = sides[A].access == Access::skewed || sides[B].access == Access::skewed;
+  const int blocks = tile / kSide;
+  const int skewed = (sides[A].access == Access::skewed ? 2 : 0) + (sides[B].access == Access::skewed ? blocks : 0);
   // Copies of under 16 bytes wait in the L1 cache, which has only what shared memory leaves.
   const bool cached = std::min(sides[A].access, sides[B].access) < Access::by8;
   const auto with = [&](int stages) {
-    return Memory::of(stages, stages * (2 + tile / kSide), false, skewed, tile / kSide);
+    return Memory::of(stages, stages * (2 + blocks), false, stages * skewed, reduces ? 0 : blocks);
   };
   for (int stages = Memory::kMostStages;
        memory.bytes == 0 || memory.bytes > (cached && stages >= kLeastStages ? 163 * 1024 : Memory::kCapacity);
@@ -146,7 +179,7 @@ Layout::Layout(const Product& p, int tile, bool whole_runs) {
   const auto whole_laps = static_cast<int>(memory.stages / k_tiles * k_tiles);
   if (whole_laps < kLeastStages) return;
   kept = {down == 1 && reach(p.batch, A) == 1, across == 1 && reach(p.batch, B) == 1};
-  if (kept[A] || kept[B]) memory = with(whole_laps);
+  if (kept[A] || kept[B] || reduces) memory = with(whole_laps);
 }
 
 bool suits_main_loop(const Product& p, const Layout& layout) {

@@ -16,12 +16,13 @@ struct Plan : gemm::Plan {
 
 // How a core is cut into tiles of `tile` columns, and moved.
 struct Layout {
-  // With `whole_runs`, no block has columns of two runs.
-  Layout(const Product& core, int tile, bool whole_runs = false);
+  // An epilogue that reduces along N's first axis stores no tile. It asks for a `streak` of that many tiles, side by
+  // side within one run, to go to one block in turn.
+  Layout(const Product& core, int tile, std::optional<int64_t> streak = std::nullopt);
 
   std::array<hopper::Side, 3> sides;
   int64_t m_run, n_run, k_run;
-  int64_t down, across, k_tiles;
+  int64_t down, across, k_tiles, streak;
   hopper::Memory memory;
   // Whether every tile finds the same blocks of A, or of B, in the same stages, so that they need loading only once.
   // Blocks that all read the same few lines would queue at one slice of the L2 cache, which can double the time.

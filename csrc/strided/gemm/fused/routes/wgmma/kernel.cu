@@ -59,7 +59,8 @@ STRIDED_INLINE void load(const Params& p, Pipeline pipeline, int warp) {
       const Piece rows = view.groups[0].at(row * kSide + strip.place(0));
 #pragma unroll 1
       for (int b = 0, column = strip.place(1); b < blocks; ++b, column += kSide)
-        strip.load(slot + b, base, rows, {column * view.groups[1].strides[0], view.groups[1].size - column});
+        strip.load(Slot{slot, slot} + b, base, rows,
+                   {column * view.groups[1].strides[0], view.groups[1].size - column});
     });
   };
   const auto is_skewed = [&](int operand) { return p.views[operand].side.access == Access::skewed; };
@@ -84,8 +85,10 @@ STRIDED_INLINE void load(const Params& p, Pipeline pipeline, int warp) {
       const Strip<Access::skewed> strip(p.views[G], p.memory, warp);
       const int first = is_skewed(G) ? g : x, passing = (is_skewed(X) ? x + p.k_blocks : x) - first;
 #pragma unroll 1
-      for (int i = 0; i < passing + (is_skewed(Y) ? y_rows * p.n_blocks : 0); ++i)
-        strip.settle(i < passing ? first + i : job.y + i - passing);
+      for (int i = 0; i < passing + (is_skewed(Y) ? y_rows * p.n_blocks : 0); ++i) {
+        const int slot = i < passing ? first + i : job.y + i - passing;
+        strip.settle({slot, slot});
+      }
       pipeline.fill();
     }
   });

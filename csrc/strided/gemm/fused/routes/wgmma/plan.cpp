@@ -80,8 +80,8 @@ Layout::Layout(const Gradients& p, int64_t splits)
   const bool skewed = std::any_of(sides.begin(), sides.begin() + DX, [](Side s) { return s.access == Access::skewed; });
   for (int stages = Memory::kMostStages; memory.bytes == 0 || memory.bytes > Memory::kCapacity; --stages) {
     y_buffers = static_cast<int>(ceil_div(stages - 1, steps / splits)) + 1;
-    memory =
-        Memory::of(stages, stages * (n_blocks + k_blocks) + y_buffers * n_blocks * k_blocks, p.has_bias, skewed, 1);
+    const int slots = stages * (n_blocks + k_blocks) + y_buffers * n_blocks * k_blocks;
+    memory = Memory::of(stages, slots, p.has_bias, skewed ? slots : 0, 1);
   }
 }
 
