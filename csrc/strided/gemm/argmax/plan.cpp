@@ -53,7 +53,7 @@ std::optional<Plan> make_plan(Problem p, const Target& target) {
                      {p.alignment[A], p.alignment[B], kVectorBytes}};
   if (!hopper::is_indexable({core.batch, core.m, core.n, core.k}) || !hopper::is_indexable({m})) return std::nullopt;
   const int tile_n = tile_width(p.along.size);
-  const int64_t maxima = count(core.batch) * count(rest(n)) * ceil_div(count(m), 2 * hopper::kSide);
+  const int64_t maxima = count(core.batch) * count(rest(n)) * ceil_div(count(m), int64_t{2} * hopper::kSide);
   const wgmma::Layout layout(core, tile_n,
                              streak_for(ceil_div(p.along.size, tile_n), maxima, tile_n, target.processors));
   if (!wgmma::suits_main_loop(core, layout)) return std::nullopt;
