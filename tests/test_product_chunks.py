@@ -64,6 +64,12 @@ def test_einsums_gradients_share_each_chunk_of_the_incoming_one(device, dtype):
         assert torch.equal(result.cpu(), want.to(dtype))
 
 
+def test_gradients_that_no_one_axis_suits_are_cut_apart():
+    x, y = meta(4096, 1001, 3), meta(4096, 129, 129)
+    plan = torchops.explain("einsum", "bca,bde->eadc", x, y, quiet=True)
+    assert max(step.scratch_bytes for step in plan.backward) < y.nbytes / 2
+
+
 @pytest.mark.parametrize("workload", HUNGRY, ids=lambda w: w.name)
 def test_scratch_is_a_quarter_of_the_tensors_at_most(workload):
     inputs = workload.inputs("meta")

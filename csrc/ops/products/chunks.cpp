@@ -117,6 +117,8 @@ class Chunks {
 };
 
 struct Cut {
+  static constexpr int64_t kApart = -1;  // in place of an axis: each of two products is cut by itself
+
   int64_t axis, length;
   double microseconds;  // more than the whole would take
 };
@@ -158,7 +160,16 @@ std::optional<Cut> search(Multiplications products, int64_t budget, const Target
       break;
     }
   }
-  return best;
+  if (best || products.size() == 1) return best;
+  // Every axis that suits one product may split the other's sum, and leave no room.
+  double microseconds = -whole.microseconds;
+  bool cuts = false;
+  for (const Multiplication& alone : products) {
+    const std::optional<Cut> own = search(alone, budget, target);
+    cuts |= own.has_value();
+    microseconds += expense_of(alone, target).microseconds + (own ? own->microseconds : 0);
+  }
+  return cuts ? std::optional(Cut{Cut::kApart, 0, microseconds}) : std::nullopt;
 }
 
 // The bytes of the tensors, if they are enough for their copies to matter, and otherwise 0.
@@ -202,6 +213,10 @@ void contract(Multiplications products) {
   const int64_t bytes = weight_of(products);
   const std::optional<Cut> cut = bytes != 0 ? cut_of(products, bytes, target_for(first)) : std::nullopt;
   if (!cut) return contract_whole(products);
+  if (cut->axis == Cut::kApart) {
+    for (const Multiplication& alone : products) contract(alone);
+    return;
+  }
   const at::AutoDispatchBelowADInplaceOrView guard;
   merge_repeated_reports([&] { Chunks(products, cut->axis, /*planning=*/false).run(cut->length); });
 }

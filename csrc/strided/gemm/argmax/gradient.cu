@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kFlatThreads) starts_kernel(const __grid_const
 
 // A thread takes V columns of one segment or, with kPieces, of the part of one piece that continues a segment.
 template <class T, int V, bool kSorted, bool kPieces>
-__global__ void __launch_bounds__(kFlatThreads, kSorted ? 5 : 3) sum_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kFlatThreads, kSorted ? 4 : 3) sum_kernel(const __grid_constant__ Params p) {
   using W = Wide<T>;
   // The segments of dy are often short, and a part-filled round costs as much as a full one.
   constexpr int kInFlight = kSorted ? 4 : 8;
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kFlatThreads, kSorted ? 5 : 3) sum_kernel(cons
     for (int u = 0; u < kInFlight; ++u) {
       const bool counts = first + u < stop && (kSorted || rows[u] != p.none);
       weights[u] = 0;
-      words[u] = {};
+      words[u] = Words{};
       if (!counts) continue;
       weights[u] = static_cast<const W*>(p.entries.weights)[kSorted ? rows[u] : first + u];
       const uint32_t row = kSorted ? p.others.quotient(rows[u]) : rows[u];
