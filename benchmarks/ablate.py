@@ -41,7 +41,10 @@ def slowdowns(workload: Workload, settings: list[str]) -> list[float]:
 
     forward, inputs = partial(workload.call, torchops), workload.inputs("cuda")
     step = training_step(forward, inputs, torch.randn_like(forward(*inputs)))
-    usual, *others = in_turns([partial(under, setting, step) for setting in ("auto", *settings)], milliseconds=3)
+    steps: list[Step] = [partial(under, setting, step) for setting in ("auto", *settings)]
+    # Torch's factorisations, which take that route's place, cannot be captured.
+    uncaptured = [own for own, setting in zip(steps[1:], settings, strict=True) if setting == "-factor.staged"]
+    usual, *others = in_turns(steps, milliseconds=3, uncaptured=uncaptured)
     return [time / usual for time in others]
 
 

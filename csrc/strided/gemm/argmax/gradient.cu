@@ -57,9 +57,17 @@ __global__ void __launch_bounds__(kFlatThreads) starts_kernel(const __grid_const
   p.rows.starts[global_thread()] = low;
 }
 
+// On a multiprocessor. Turing's hold only four.
+#if __CUDA_ARCH__ >= 800
+constexpr int kSortedBlocks = 5;
+#else
+constexpr int kSortedBlocks = 4;
+#endif
+
 // A thread takes V columns of one segment or, with kPieces, of the part of one piece that continues a segment.
 template <class T, int V, bool kSorted, bool kPieces>
-__global__ void __launch_bounds__(kFlatThreads, kSorted ? 4 : 3) sum_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kFlatThreads, kSorted ? kSortedBlocks : 3)
+    sum_kernel(const __grid_constant__ Params p) {
   using W = Wide<T>;
   // The segments of dy are often short, and a part-filled round costs as much as a full one.
   constexpr int kInFlight = kSorted ? 4 : 8;

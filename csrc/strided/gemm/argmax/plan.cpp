@@ -57,16 +57,9 @@ std::optional<Plan> make_plan(Problem p, const Target& target) {
   const wgmma::Layout layout(core, tile_n,
                              streak_for(ceil_div(p.along.size, tile_n), maxima, tile_n, target.processors));
   if (!wgmma::suits_main_loop(core, layout)) return std::nullopt;
-  // With a multiple of the tiles down, a block always has the same rows of A, and loads them once.
-  const int spare = static_cast<int>(target.processors % layout.down);
-  return Plan{core,
-              layout,
-              keep(p.batch, MASK),
-              keep(n, MASK),
-              keep(m, C),
-              is_flat ? first(m).size : layout.m_run,
-              tile_n,
-              target.processors - (count(m) < count(n) && 16 * spare <= target.processors ? spare : 0)};
+  return Plan{core,          layout,           keep(p.batch, MASK),
+              keep(n, MASK), keep(m, C),       is_flat ? first(m).size : layout.m_run,
+              tile_n,        target.processors};
 }
 
 }  // namespace strided::gemm::argmax

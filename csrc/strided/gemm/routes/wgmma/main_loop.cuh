@@ -97,33 +97,24 @@ STRIDED_INLINE void load_by_boxes(const MainLoop& p, Share<kBlocks> share, Pipel
   if (block >= share.blocks() || lane_index() != 0) return;
   const View& view = p.views[share.operand];
   const int advance = share.operand == B ? kBlocks * kSide : 0;
-  // Once a whole lap of the stages has had the same block, they hold all of its k-tiles.
-  const int lap = p.splits.value == 1 && p.memory.stages % p.k_tiles == 0 ? p.memory.stages : -1;
-  Piece last{0, INT32_MIN};
-  int64_t loaded = 0;
-  for (int index = first_tile(p); index < p.tiles; index = next_streak(p, index)) {
+  int index = first_tile(p);
+  for (; index < p.tiles && !(p.kept[share.operand] && pipeline.has_lapped()); index = next_streak(p, index)) {
     const Tile tile(p, index);
     Piece own = view.groups[0].at(share.start(tile) + block * kSide);
     own.offset += view.batch.at(tile.item).offset;
 #pragma unroll 1
     for (int step = 0; step < p.streak.value; ++step) {
-      if (own.offset != last.offset || own.valid != last.valid) loaded = 0;
 #pragma unroll 1
       for (int k_tile = tile.begin; k_tile < tile.end; ++k_tile, pipeline.advance()) {
         const Box box(view, own, view.groups[1].at(k_tile * kSide));
         pipeline.wait_until_empty();
-        if (loaded == lap) {
-          pipeline.fill();
-          continue;
-        }
-        ++loaded;
         pipeline.fill_after_bytes(kBlockBytes);
         box.load(block_address(share.slot(pipeline) + block), p.maps[share.operand], pipeline.full());
       }
-      last = own;
       own = {own.offset + advance * view.groups[0].strides[0], own.valid - advance};
     }
   }
+  pass_stages(p, pipeline, index);
 }
 
 template <Access kAccess, int kBlocks>

@@ -179,7 +179,7 @@ Layout::Layout(const Product& p, int tile, std::optional<int64_t> reduces) : str
   const auto whole_laps = static_cast<int>(memory.stages / k_tiles * k_tiles);
   if (whole_laps < kLeastStages) return;
   kept = {down == 1 && reach(p.batch, A) == 1, across == 1 && reach(p.batch, B) == 1};
-  if (kept[A] || kept[B] || reduces) memory = with(whole_laps);
+  if (kept[A] || kept[B]) memory = with(whole_laps);
 }
 
 bool suits_main_loop(const Product& p, const Layout& layout) {
