@@ -280,7 +280,7 @@ def test_each_item_adds_a_row_of_its_own(routes, items, m, k, n):
     ("rows", "terms", "columns"), itertools.product([20001, 20004], [147, 250, 500, 256], [64, 147, 331])
 )
 def test_odd_extents_with_several_tiles_to_a_block(rows, terms, columns):
-    """Small integers keep every sum exact. The small factor is packed, and all producers then load the large one."""
+    """Small integers keep every sum exact. The small factor is packed where that pays."""
     for dtype, (x_layout, y_layout) in zip(itertools.cycle(HALF), itertools.product(LAYOUT_NAMES[:2], repeat=2)):
         x, y, grad = (
             torch.randint(-1, 2, shape, device="cuda").to(dtype)

@@ -56,10 +56,9 @@ struct BothGradients {
     const at::AutoDispatchBelowADInplaceOrView guard;
     const Tensor dx = at::empty_strided_symint(x.sym_sizes(), dx_strides, g.options());
     const Tensor dy = at::empty_strided_symint(y.sym_sizes(), dy_strides, g.options());
-    const auto conjugate = [](Matrices t) { return t.conj = true, t; };
     const Matrices grad = unsorted(g, "out_grad");
-    contract({Multiplication{grad, conjugate(unsorted(y, "y")), unsorted(dx, "dx"), {}, exact},
-              Multiplication{conjugate(unsorted(x, "x")), grad, unsorted(dy, "dy"), {}, exact}});
+    contract({Multiplication{grad, unsorted(y, "y").adjoint(), unsorted(dx, "dx"), {}, exact},
+              Multiplication{unsorted(x, "x").adjoint(), grad, unsorted(dy, "dy"), {}, exact}});
     return {dx, dy};
   }
 };
