@@ -111,6 +111,7 @@ __global__ void __launch_bounds__(kThreads, 1) max_kernel(const __grid_constant_
     constexpr int kColumns = kBlocks * kSide;
     const int lane = lane_index(), width = p.streak.value * kColumns;
     const int64_t step = p.mask_columns.strides[0];
+    Sums<kBlocks> sums = {};
     for (int index = first_tile(p); index < p.tiles; index = next_streak(p, index)) {
       const Tile tile(p, index);
       const Piece columns = p.columns.at(tile.column * kColumns);
@@ -131,7 +132,6 @@ __global__ void __launch_bounds__(kThreads, 1) max_kernel(const __grid_constant_
             mask += 32 * step;
           }
         }
-        Sums<kBlocks> sums;
         multiply<T, kBlocks>(p, pipeline, warp, p.k_tiles, sums);
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) {

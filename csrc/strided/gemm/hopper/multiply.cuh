@@ -8,6 +8,8 @@
 namespace strided::gemm::hopper {
 
 // A thread's share of 64 rows by kBlocks * 64 columns: each warp has 16 rows, laid out as mma.sync lays them.
+// A kernel must initialise them, even though its first product replaces them. Otherwise ptxas 12.6 and 12.8 serialise
+// all of its wgmma instructions (C7515).
 template <int kBlocks>
 using Sums = float[32 * kBlocks];
 

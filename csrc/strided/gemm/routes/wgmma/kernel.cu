@@ -17,6 +17,7 @@ __global__ void __launch_bounds__(kThreads, 1) tiles_kernel(const __grid_constan
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   take_roles<kBlocks>(p, [&](Pipeline pipeline, int warp) {
     const View& c = p.c;
+    Sums<kBlocks> sums = {};
     for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
       const Tile tile(p, index);
       const Epilogue<float>& epilogue = p.epilogue;
@@ -31,7 +32,6 @@ __global__ void __launch_bounds__(kThreads, 1) tiles_kernel(const __grid_constan
           if (own < c.groups[1].size) biases[i / 2][i % 2] = from[own];
         }
       }
-      Sums<kBlocks> sums;
       multiply<T, kBlocks>(p, pipeline, warp, tile.end - tile.begin, sums);
       const Patch patch(c, c.batch.at(tile.item).offset + tile.split * p.partial_elements,
                         tile.row * 2 * kSide + warp * kStrip);

@@ -120,7 +120,7 @@ STRIDED_INLINE void store_block(const Params& p, int operand, Sums<1>& sums, int
 
 template <class T>
 STRIDED_INLINE void multiply_dx(const Params& p, Pipeline pipeline, int warp) {
-  Sums<1> sums;
+  Sums<1> sums = {};
   for_each_job(p, [&](const Job& job) {
     const int64_t base = p.views[DX].batch.at(job.item).offset;
 #pragma unroll 1
