@@ -14,6 +14,15 @@ STRIDED_INLINE void load_box(uint32_t to, const void* map, int x, int y, int z, 
       : "memory");
 }
 
+// The same for a map with four axes.
+STRIDED_INLINE void load_box(uint32_t to, const void* map, int x, int y, int z, int w, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(to),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
+      : "memory");
+}
+
 // Starts writing whole vectors.
 STRIDED_INLINE void store_bulk(void* to, uint32_t from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(to),

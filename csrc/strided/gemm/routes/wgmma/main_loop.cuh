@@ -18,6 +18,7 @@ struct MainLoop {
   Divisor32 streak, inner_tiles, outer_tiles, splits;
   int tiles, k_tiles, k_tiles_per_split;
   bool kept[2];
+  TensorMapStrides map_strides[2];
 };
 
 inline MainLoop main_loop(const Product& core, const Layout& layout, int64_t k_tiles_per_split, const void* left,
@@ -28,18 +29,25 @@ inline MainLoop main_loop(const Product& core, const Layout& layout, int64_t k_t
   // Tiles that run together share the larger operand's lines, so that it is read from memory once.
   const bool rows_first = count(core.m) < count(core.n);
   const int64_t across = layout.across / layout.streak;
-  return {{map_of(a), map_of(b)},
-          {a, b},
-          layout.memory,
-          rows_first,
-          Divisor32(layout.streak),
-          Divisor32(rows_first ? layout.down : across),
-          Divisor32(rows_first ? across : layout.down),
-          Divisor32(splits),
-          static_cast<int>(count(core.batch) * splits * layout.down * layout.across),
-          static_cast<int>(layout.k_tiles),
-          static_cast<int>(k_tiles_per_split),
-          {splits == 1 && layout.kept[A], splits == 1 && layout.kept[B]}};
+  MainLoop loop{{},
+                {a, b},
+                layout.memory,
+                rows_first,
+                Divisor32(layout.streak),
+                Divisor32(rows_first ? layout.down : across),
+                Divisor32(rows_first ? across : layout.down),
+                Divisor32(splits),
+                static_cast<int>(count(core.batch) * splits * layout.down * layout.across),
+                static_cast<int>(layout.k_tiles),
+                static_cast<int>(k_tiles_per_split),
+                {splits == 1 && layout.kept[A], splits == 1 && layout.kept[B]}};
+  for (int operand : {A, B}) {
+    if (layout.sides[operand].access != Access::boxes) continue;
+    const TensorMapAxes axes = tensor_map_of(core, operand, layout.sides[operand]).value();
+    loop.maps[operand] = encode_tensor_map(loop.views[operand].data, axes);
+    loop.map_strides[operand] = TensorMapStrides(axes);
+  }
+  return loop;
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -106,7 +114,7 @@ STRIDED_INLINE void load_by_boxes(const MainLoop& p, Share<kBlocks> share, Pipel
     for (int step = 0; step < p.streak.value; ++step) {
 #pragma unroll 1
       for (int k_tile = tile.begin; k_tile < tile.end; ++k_tile, pipeline.advance()) {
-        const Box box(view, own, view.groups[1].at(k_tile * kSide));
+        const Box box(view, p.map_strides[share.operand], own, view.groups[1].at(k_tile * kSide));
         pipeline.wait_until_empty();
         pipeline.fill_after_bytes(kBlockBytes);
         box.load(block_address(share.slot(pipeline) + block), p.maps[share.operand], pipeline.full());

@@ -132,6 +132,11 @@ std::optional<Plan> make_plan(const Request& request) {
 
 }  // namespace
 
+std::optional<TensorMapAxes> tensor_map_of(const Product& p, int operand, Side side) {
+  const Axes<3>& own = operand == A ? p.m : p.n;
+  return side.along == 0 ? tensor_map_axes(own, p.k, p.batch, operand) : tensor_map_axes(p.k, own, p.batch, operand);
+}
+
 Layout::Layout(const Product& p, int tile, std::optional<int64_t> reduces) : streak(reduces.value_or(1)) {
   const Axes<3>* groups[] = {&p.m, &p.n, &p.k};
   std::array<bool, 3> whole{};
@@ -150,9 +155,8 @@ Layout::Layout(const Product& p, int tile, std::optional<int64_t> reduces) : str
     const auto fills_blocks = [](const Axes<3>& group) {
       return group.size() <= 1 || 8 * run_of(group, true) <= 9 * run_of(group, false);
     };
-    const int64_t pitch = first(*groups[kGroups[operand][1 - side.along]]).stride[operand];
-    if (side.access == Access::by8 && fills_blocks(*groups[rows]) && fills_blocks(*groups[columns]) && pitch != 0 &&
-        reach(join(join(p.batch, p.m), join(p.n, p.k)), operand) / 8 < INT32_MAX) {
+    if (side.access == Access::by8 && fills_blocks(*groups[rows]) && fills_blocks(*groups[columns]) &&
+        tensor_map_of(p, operand, side)) {
       side.access = Access::boxes;
       whole[rows] = whole[columns] = true;
     }

@@ -3,6 +3,7 @@
 
 #include "strided/gemm/hopper/blocking.h"
 #include "strided/gemm/routes.h"
+#include "strided/gemm/routes/wgmma/tensor_map.h"
 
 namespace strided::gemm::wgmma {
 
@@ -28,6 +29,9 @@ struct Layout {
   // Blocks that all read the same few lines would queue at one slice of the L2 cache, which can double the time.
   std::array<bool, 2> kept{};
 };
+
+// The axes by which TMA would load the factor A or B, if it is aligned and its strides allow a map.
+std::optional<TensorMapAxes> tensor_map_of(const Product& core, int operand, hopper::Side side);
 
 // Two stages are being multiplied while a third is settled.
 constexpr int kLeastStages = 3;
