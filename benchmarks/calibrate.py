@@ -2,7 +2,8 @@
 
 `measure` forces each route that is a contender on seeded random products, and saves their times. `fit` needs no GPU.
 It moves the profile's constants, which must be those that were built, by least squares on the logarithm of estimate
-over time. Each is pulled back towards where it stood, so one that no measurement bears on stays there.
+over time. Each is pulled back towards where it stood, so one that no measurement bears on stays there. The result goes
+to the file of the GPU's architecture in csrc/strided/profiles.
 """
 
 from __future__ import annotations
@@ -28,19 +29,41 @@ from torchops.bench.sweep import random_workloads
 from torchops.bench.timing import in_turns
 from torchops.bench.workloads import Workload
 
-PROFILE = Path(__file__).parents[1] / "csrc/strided/profiles/hopper.h"
-ROW = re.compile(r"(STRIDED_FITTED\(\w+, )(.*)\)")
+PROFILES = Path(__file__).parents[1] / "csrc/strided/profiles"
+VALUE = re.compile(r"(?<== )-?\d[\d.e+-]*")
+NOT_FITTED = "// The rest is not fitted."
 # Standard deviations, in logarithms: of an estimate about the time, and of a constant about where it stood.
 SCATTER, DRIFT = 0.15, 0.1
 
 
+def architecture_of(gpu: str) -> str:
+    with _listening(gpu):
+        name: str = ops._architecture()
+    return name
+
+
+def read_profile(architecture: str, folder: Path = PROFILES) -> str:
+    """The source of an architecture's profile. One that has none yet starts from Hopper's, as its planners do."""
+    path = folder / f"{architecture}.cpp"
+    if path.exists():
+        return path.read_text()
+    return (folder / "hopper.cpp").read_text().replace("Architecture::hopper", f"Architecture::{architecture}")
+
+
 def constants_of(profile: str) -> Tensor:
-    return torch.tensor([float(word) for row in ROW.findall(profile) for word in row[1].split(",")], dtype=torch.double)
+    return torch.tensor([float(value) for value in VALUE.findall(profile.partition(NOT_FITTED)[0])], dtype=torch.double)
 
 
 def with_constants(profile: str, constants: Tensor) -> str:
+    fitted, marker, rest = profile.partition(NOT_FITTED)
     values = iter(constants.tolist())
-    return ROW.sub(lambda row: row[1] + ", ".join(f"{next(values):.3g}" for _ in row[2].split(",")) + ")", profile)
+    return VALUE.sub(lambda _: f"{next(values):.3g}", fitted) + marker + rest
+
+
+def write_profile(architecture: str, constants: Tensor, folder: Path = PROFILES) -> Path:
+    path = folder / f"{architecture}.cpp"
+    path.write_text(with_constants(read_profile(architecture, folder), constants))
+    return path
 
 
 def products(count: int, seed: int) -> list[Workload]:
@@ -133,8 +156,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=100)
     parser.add_argument("--gpu", default="H100", help="the GPU that is measured, as explain names it")
     args = parser.parse_args()
-    profile = PROFILE.read_text()
-    start = constants_of(profile)
+    architecture = architecture_of(args.gpu)
+    start = constants_of(read_profile(architecture))
     if args.command == "measure":
         if not torch.cuda.is_available():
             parser.error("measure needs a GPU")
@@ -144,9 +167,9 @@ def main() -> None:
     fitted = fit([s for s in samples if s.problem % 4], start, args.gpu)
     held_out = [s for s in samples if s.problem % 4 == 0]
     before, after = (regret(held_out, constants, args.gpu) for constants in (start, fitted))
+    path = write_profile(architecture, fitted)
     print(f"{len(samples):,} times. On a quarter that was held out, choices lose {before - 1:.2%} to the best route")
-    print(f"with the old constants and {after - 1:.2%} with the new. Rebuild to use {PROFILE}.")
-    PROFILE.write_text(with_constants(profile, fitted))
+    print(f"with the old constants and {after - 1:.2%} with the new. Rebuild to use {path}.")
 
 
 if __name__ == "__main__":

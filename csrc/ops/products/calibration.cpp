@@ -1,7 +1,7 @@
 // What benchmarks/calibrate.py asks of the planners: a product's estimate with other constants in the profile.
 #include <ATen/EmptyTensor.h>
-#include <c10/util/ScopeExit.h>
 
+#include <cstddef>
 #include <cstring>
 
 #include "ops/products/product.h"
@@ -13,12 +13,14 @@ namespace {
 
 using namespace strided;
 
+// The fitted constants are those that lead a profile.
+constexpr int64_t kConstants = offsetof(Profile, device) / sizeof(double);
+
 // For each row of `trials`, the microseconds of x y, or of the one pass that gives both of its gradients. The route is
 // the one that `routes` forces, and the estimate is NaN where that does not apply. It must be called while listening.
 Tensor estimates(const Tensor& x, const Tensor& y, bool gradients, const Tensor& trials) {
   const Form form{"_estimates"};
   const SizeVector sizes = product_sizes(form, x, y, {});
-  constexpr int64_t kConstants = sizeof(Profile) / sizeof(double);
   TORCH_CHECK(explaining() && x.is_meta() && is_blas_type(x.scalar_type()) && x.numel() != 0 && y.numel() != 0 &&
                   trials.is_cpu() && trials.scalar_type() == at::kDouble && trials.is_contiguous() &&
                   trials.dim() == 2 && trials.size(1) == kConstants,
@@ -35,12 +37,11 @@ Tensor estimates(const Tensor& x, const Tensor& y, bool gradients, const Tensor&
     return plan && plan->route == target.named ? plan->microseconds : NAN;
   };
 
-  Profile trial;
-  try_profile(&trial);
-  const auto restore = c10::make_scope_exit([] { try_profile(nullptr); });
+  Profile trial = target.profile();
+  target.trial_profile = &trial;
   Tensor times = trials.new_empty({trials.size(0)});
   for (int64_t row = 0; row < trials.size(0); ++row) {
-    std::memcpy(static_cast<void*>(&trial), trials.const_data_ptr<double>() + row * kConstants, sizeof trial);
+    std::memcpy(&trial, trials.const_data_ptr<double>() + row * kConstants, kConstants * sizeof(double));
     times.data_ptr<double>()[row] =
         gradients ? if_forced(gemm::fused::choose(describe_gradients(t, false), target, HUGE_VAL))
                   : if_forced(gemm::make_schedule(describe_product(forward.a, forward.b, forward.c, {}), target).plan);
@@ -48,10 +49,17 @@ Tensor estimates(const Tensor& x, const Tensor& y, bool gradients, const Tensor&
   return times;
 }
 
+// The architecture of the GPU that is being listened for.
+std::string architecture() {
+  TORCH_CHECK(explaining(), "torchops._architecture must be called while listening");
+  return name_of(target_for(at::kMeta, at::kFloat).architecture);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
   library.def("_estimates(Tensor x, Tensor y, bool gradients, Tensor trials) -> Tensor", estimates);
+  library.def("_architecture() -> str", architecture);
 }
 
 }  // namespace torchops

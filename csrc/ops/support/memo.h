@@ -16,8 +16,8 @@ class Memo {
   Memo& at(const strided::Target& t) {
     key_.clear();
     return with({t.processors, t.capability, t.shared_bytes, t.megahertz, t.gigabytes_per_second, t.l2_megabytes,
-                 t.fp64_per_cycle, t.wgmma, t.profiled, t.cuda, int64_t(t.routes), reinterpret_cast<intptr_t>(t.named),
-                 t.tf32, t.split_k});
+                 t.fp64_per_cycle, t.wgmma, int64_t(t.architecture), t.cuda, int64_t(t.routes),
+                 reinterpret_cast<intptr_t>(t.named), t.tf32, t.split_k});
   }
 
   // Adds contiguous values that have no padding.

@@ -28,6 +28,20 @@ enum class Routes : uint8_t {
   reference  // only the plain route
 };
 
+// GPUs of one architecture share a profile. Blackwell's consumer parts have other tensor cores than its B200.
+enum class Architecture : uint8_t { turing, ampere, ada, hopper, blackwell, blackwell_rtx, other };
+
+constexpr Architecture architecture_of(int capability) {
+  if (capability == 75) return Architecture::turing;
+  if (capability == 89) return Architecture::ada;
+  if (capability / 10 == 8) return Architecture::ampere;
+  if (capability / 10 == 9) return Architecture::hopper;
+  if (capability / 10 == 10 || capability / 10 == 11) return Architecture::blackwell;
+  return capability / 10 == 12 ? Architecture::blackwell_rtx : Architecture::other;
+}
+
+struct Profile;
+
 // The defaults are an H100's, which is what plans are made for when no GPU is present.
 struct Target {
   int processors = 132;           // multiprocessors, or CPU threads
@@ -38,13 +52,20 @@ struct Target {
   int l2_megabytes = 50;
   int fp64_per_cycle = 128;  // a multiprocessor's multiply-adds, on its tensor cores if it has any for fp64
   bool wgmma = true;         // its kernels were compiled for sm_90a
-  bool profiled = true;      // the estimates were fitted on a GPU of its architecture
+  Architecture architecture = Architecture::hopper;
   bool cuda = true;
 
   Routes routes = Routes::all;
   const void* named = nullptr;  // a Route
   bool tf32 = false;
   bool split_k = true;  // a product's sum may be split among blocks
+  // Constants that calibration is trying in place of the architecture's. Plans that are made with them must not be
+  // kept.
+  const Profile* trial_profile = nullptr;
+
+  // The constants of the estimates, from profiles/. An architecture that has none of its own borrows Hopper's.
+  const Profile& profile() const;
+  bool is_profiled() const;
 
   bool chooses() const { return routes == Routes::all || routes == Routes::without; }
 

@@ -49,7 +49,7 @@ Target current_gpu() {
   };
   Target target{gpu.multiProcessorCount, compiled_code().capability, static_cast<int>(gpu.sharedMemPerBlockOptin)};
   target.wgmma = compiled_code().wgmma;
-  target.profiled = gpu.major == 9;
+  target.architecture = architecture_of(10 * gpu.major + gpu.minor);
   target.l2_megabytes = gpu.l2CacheSize >> 20;
   // A GPU that shares the host's memory may report no clock for it.
   target.megahertz = std::max(attribute(cudaDevAttrClockRate) / 1000, 500);

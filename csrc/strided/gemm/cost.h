@@ -10,28 +10,32 @@ namespace strided::gemm {
 // The bytes in a line of the GPU's caches, and in a sector of one.
 constexpr int kLine = 128, kSector = 32;
 
-constexpr double kLaunch = 3;
+// Every profile states its rates for an H100's size and clock, from which they are scaled to the target's.
+constexpr Target kReferenceGpu{};
 
-// The fitted figures are scaled from this GPU to the target.
-constexpr Target kFittedOn{};
-
-// What an H100 sustains of its peak bandwidth and clock, and so what the target is taken to.
+// What the target sustains of its peak bandwidth and clock.
 inline double bytes_per_microsecond(const Target& target) {
-  return target.cuda ? 2.7e6 * target.gigabytes_per_second / kFittedOn.gigabytes_per_second : 8e3;
+  if (!target.cuda) return target.profile().cpu.bytes_per_us;
+  return target.profile().device.bytes_per_us * target.gigabytes_per_second / kReferenceGpu.gigabytes_per_second;
 }
-inline double cycles_per_microsecond(const Target& target) { return 1750.0 * target.megahertz / kFittedOn.megahertz; }
+inline double cycles_per_microsecond(const Target& target) {
+  return target.profile().device.cycles_per_us * target.megahertz / kReferenceGpu.megahertz;
+}
 
-// How many times as long the target's multiprocessors take, all together, as that GPU's.
+// How many times as long the target's multiprocessors take, all together, as the reference GPU's.
 inline double slowness(const Target& target) {
-  return static_cast<double>(kFittedOn.processors * kFittedOn.megahertz) / (target.processors * target.megahertz);
+  return static_cast<double>(kReferenceGpu.processors * kReferenceGpu.megahertz) /
+         (target.processors * target.megahertz);
 }
 
 // The share of a library call's estimate that a kernel of ours has to come under, because the estimates may not hold.
-inline double trust(const Target& target) { return target.profiled ? 1 : 0.7; }
+inline double trust(const Target& target) {
+  return target.is_profiled() ? 1 : target.profile().margins.unprofiled_factor;
+}
 
 // Whether its tensor cores do fp64 as fast as its other units do fp32, which only an uncut Hopper's do.
 inline bool has_fast_fp64(const Target& target) {
-  return target.wgmma && target.fp64_per_cycle >= kFittedOn.fp64_per_cycle;
+  return target.wgmma && target.fp64_per_cycle >= kReferenceGpu.fp64_per_cycle;
 }
 
 // What double precision takes beyond the estimates on a GPU that has fewer units for it. A thread tile is computed
@@ -39,7 +43,7 @@ inline bool has_fast_fp64(const Target& target) {
 double fp64_cost(const Product& p, const Target& target, int thread_tile = 1);
 
 // How many of an operand's matrices a batch costs. One that is read again comes from the cache.
-double matrices_read(const Axes<3>& batch, int operand);
+double matrices_read(const Axes<3>& batch, int operand, const Target& target);
 
 // Multiply-adds per element moved.
 inline double intensity(int64_t m, int64_t n, int64_t k) {
@@ -58,7 +62,7 @@ constexpr int64_t padded_area(int64_t a, int64_t b) { return std::max((a | 1) * 
 double stream_cost(double bytes, const Target& target);
 
 // The bytes of the 32-byte sectors that a kernel of ours touches. It reads matrices `together` along these batch axes.
-double bytes_moved(const Product& p, const Axes<3>& together);
+double bytes_moved(const Product& p, const Axes<3>& together, const Target& target);
 
 // Roughly how many aligned pieces of `bytes` hold the elements of a nest.
 double footprint(Axes<1> axes, int64_t element_bytes, int bytes);

@@ -1,15 +1,31 @@
 #include "strided/profiles/profile.h"
 
+#include <array>
+
 namespace strided {
 namespace {
 
-constexpr Profile kHopper{};
-thread_local const Profile* on_trial = nullptr;
+constexpr std::array kNames{"turing", "ampere", "ada", "hopper", "blackwell", "blackwell_rtx", "other"};
+static_assert(kNames.size() == static_cast<size_t>(Architecture::other) + 1);
+
+const Profile*& profile_of(Architecture architecture) {
+  static std::array<const Profile*, kNames.size()> profiles{};
+  return profiles[static_cast<size_t>(architecture)];
+}
 
 }  // namespace
 
-const Profile& profile() { return on_trial != nullptr ? *on_trial : kHopper; }
+ProfileRegistration::ProfileRegistration(Architecture architecture, const Profile& profile) noexcept {
+  profile_of(architecture) = &profile;
+}
 
-void try_profile(const Profile* trial) { on_trial = trial; }
+const char* name_of(Architecture architecture) { return kNames.at(static_cast<size_t>(architecture)); }
+
+bool Target::is_profiled() const { return profile_of(architecture) != nullptr; }
+
+const Profile& Target::profile() const {
+  if (trial_profile != nullptr) return *trial_profile;
+  return *profile_of(is_profiled() ? architecture : Architecture::hopper);
+}
 
 }  // namespace strided

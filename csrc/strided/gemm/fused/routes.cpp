@@ -29,7 +29,7 @@ double cost_of(const Plan& plan, double cycles, const Target& target) {
     bytes += static_cast<double>(count(p.batch) * count(matrices[i]) * width *
                                  std::min(least_stride(matrices[i], i), 32 / width));
   const Product both{p.dtype, {{2 * count(p.batch)}}, {{count(p.m)}}, {{count(p.n)}}, {{count(p.k)}}};
-  return kernel_cost(cycles, bytes, target) + (plan.splits > 1 ? profile().gradients_splitting[0] : 0) +
+  return kernel_cost(cycles, bytes, target) + (plan.splits > 1 ? target.profile().gradients.split_us : 0) +
          fp64_cost(both, target, 4);
 }
 

@@ -172,7 +172,7 @@ class Search {
     plan.direct = calls == 1 && !plan.packed[A] && !plan.packed[B] && !plan.packed[C];
     plan.aligned = alignment == kVectorBytes;
     // A direct call is what torch makes, so a kernel of ours has to beat it by more than the estimates' usual error.
-    plan.margin = (plan.direct ? 0.9 : 1) * trust(target_);
+    plan.margin = (plan.direct ? target_.profile().margins.direct_call_factor : 1) * trust(target_);
     as_it_lies_ |= plan.direct && plan.aligned && p.batch.size() <= 1 && product_.m.size() <= 1 &&
                    product_.n.size() <= 1 && !is_complex(p.dtype);
     keep_faster(best_, plan);

@@ -25,9 +25,10 @@ int lines_touched(const Plan& plan, int operand) {
 
 // A longer run depends on what the caches keep, which the estimate does not model, so it has to win by more. Most of
 // all against the tensor cores, until the sum is so long that they need a second kernel to add its parts.
-double margin_of(const Product& p, double time) {
-  if (!is_half(p.dtype) || count(p.k) <= 64) return 0.2 * std::max(0.0, time - 5);
-  return count(p.k) <= 1024 ? 0.9 * std::max(0.0, time - 2.5) : 0.45 * std::max(0.0, time - 5);
+double margin_of(const Product& p, double time, const Margins& margins) {
+  const RampMargin& half = count(p.k) <= 1024 ? margins.compact_half : margins.compact_long_half;
+  const RampMargin& margin = is_half(p.dtype) && count(p.k) > 64 ? half : margins.compact;
+  return margin.share * std::max(0.0, time - margin.above_us);
 }
 
 // A warp touches `lines` cache lines to read a term, and `written` to write its results.
@@ -36,13 +37,18 @@ double estimate(const Plan& plan, double lines, double written, double bytes, co
   const Product& p = plan.core;
   const auto rounds = static_cast<double>(ceil_div(count(p.k), int64_t{plan.lanes} * kInFlight));
   const auto blocks = static_cast<double>(ceil_div(p.outputs() * plan.lanes, kThreads));
+  const auto& costs = target.profile().compact;
+  const double term =
+      std::max(lines, p.k.size() > 1 ? costs.nested_term_cycles : costs.flat_term_cycles) + words_of(p.dtype) - 1;
+  const double warp = costs.warp_cycles + costs.merge_cycles * log2_of(plan.lanes) +
+                      costs.written_line_cycles * written + rounds * kInFlight * term;
+  const double cycles =
+      costs.round_cycles * (rounds - 1) + warp * (kThreads / 32.0) * std::ceil(blocks / target.processors);
   // It starts sooner than other kernels, and in a backward pass two products share that start.
-  const auto [deep_term, flat_term, per_warp, per_merge, per_line, per_round, wide, head_start] = profile().compact;
-  const double term = std::max(lines, p.k.size() > 1 ? deep_term : flat_term) + words_of(p.dtype) - 1;
-  const double warp = per_warp + per_merge * log2_of(plan.lanes) + per_line * written + rounds * kInFlight * term;
-  const double cycles = per_round * (rounds - 1) + warp * (kThreads / 32.0) * std::ceil(blocks / target.processors);
-  const double time = (is_half(p.dtype) ? 1 : wide) * kernel_cost(cycles, bytes, target) - head_start;
-  return time + (request.forced ? 0 : margin_of(p, time)) + fp64_cost(p, target) + finishing_cost(plan, target);
+  const double time =
+      (is_half(p.dtype) ? 1 : costs.wide_type_factor) * kernel_cost(cycles, bytes, target) - costs.head_start_us;
+  return time + (request.forced ? 0 : margin_of(p, time, target.profile().margins)) + fp64_cost(p, target) +
+         finishing_cost(plan, target);
 }
 
 std::optional<Plan> make_plan(const Request& request) {
@@ -58,7 +64,7 @@ std::optional<Plan> make_plan(const Request& request) {
   const Axes<3> all = join(outputs, product.k);
   if (std::max({reach(all, A), reach(all, B), reach(all, C)}) > INT32_MAX) return std::nullopt;
 
-  const double bytes = bytes_moved(product, product.batch);
+  const double bytes = bytes_moved(product, product.batch, target);
   std::optional<Plan> best;
   Plan plan;
   plan.core = product;

@@ -83,14 +83,14 @@ class Box {
 };
 
 double time_of(double cycles, double bytes, const Target& target) {
-  return kernel_cost(cycles, bytes, target) - profile().dmma_head_start[0];
+  return kernel_cost(cycles, bytes, target) - target.profile().dmma.head_start_us;
 }
 
 // The route has to win by more than the estimates' usual error, which is larger where a k-tile is half empty. The
 // smallest products are left to the compact route, whose two gradients share a launch.
-double with_margin(double time, const Product& p) {
+double with_margin(double time, const Product& p, const Margins& margins) {
   const bool unsure = count(p.k) * parts_of(p.dtype) <= kDepth / 2;
-  return std::max(time + 1, (unsure ? 1.25 : 1.06) * time);
+  return std::max(time + margins.dmma_us, (unsure ? margins.dmma_short_sum_factor : margins.dmma_factor) * time);
 }
 
 // What a tile's reads and writes cost.
@@ -133,33 +133,34 @@ int64_t tiles_of(const Plan& plan) {
 // Cycles are a multiprocessor's.
 double estimate(const Plan& plan, const Accesses& accesses, double moved, const Request& request) {
   const Target& target = request.target;
-  const auto [per_k_tile, tf32_area, fp64_area, per_request, per_line, end_area, per_written] = profile().dmma_busy;
-  const auto [per_stage, fp64_wait, deep_wait, addend_wait] = profile().dmma_waiting;
-  const auto [tf32_rate, fp64_rate, per_ragged, per_fetched, per_partial, splitting] = profile().dmma;
+  const auto& costs = target.profile().dmma;
   const Product& p = plan.core;
   const Tile tile = tile_of(plan.shape, plan.tf32);
   const double area = tile.rows * tile.columns;
-  const double k_tile = per_k_tile + (plan.tf32 ? tf32_area : fp64_area) * area + per_request * accesses.requests +
-                        per_line * accesses.lines;
+  const double k_tile = costs.k_tile_cycles + (plan.tf32 ? costs.tf32_area_cycles : costs.fp64_area_cycles) * area +
+                        costs.request_cycles * accesses.requests + costs.line_cycles * accesses.lines;
   const auto k_tiles = static_cast<double>(plan.k_tiles_per_split);
-  const double busy = k_tiles * k_tile + end_area * area + per_written * accesses.results / 32 * accesses.written_lines;
+  const double busy = k_tiles * k_tile + costs.epilogue_area_cycles * area +
+                      costs.written_line_cycles * accesses.results / 32 * accesses.written_lines;
   // A block waits besides, for its k-tiles and for an addend. The other blocks of its wave hide that.
   const bool adds = p.addend != Addend::none && plan.partials == 0;
-  const double waiting = k_tiles * (per_stage / (tile.stages - 1) + (plan.tf32 ? 0 : fp64_wait * area)) +
-                         (tile.stages > 2 ? deep_wait * area : 0) +
-                         (adds ? addend_wait * std::ceil(accesses.results / (kThreads * kAddendsInFlight)) : 0);
+  const double waiting =
+      k_tiles *
+          (costs.stage_latency_cycles / (tile.stages - 1) + (plan.tf32 ? 0 : costs.fp64_area_latency_cycles * area)) +
+      (tile.stages > 2 ? costs.deep_area_latency_cycles * area : 0) +
+      (adds ? costs.addend_latency_cycles * std::ceil(accesses.results / (kThreads * kAddendsInFlight)) : 0);
   const int64_t jobs = tiles_of(plan) * std::max<int64_t>(plan.partials, 1);
   const auto turns = static_cast<double>(ceil_div(jobs, target.processors));
   const auto waves = static_cast<double>(ceil_div(jobs, int64_t{tile.resident} * target.processors));
-  const double most_multiply_adds = plan.tf32 ? tf32_rate : fp64_rate;  // in a cycle
+  const double most_multiply_adds = plan.tf32 ? costs.tf32_terms_per_cycle : costs.fp64_terms_per_cycle;  // in a cycle
   const double cycles = std::max(turns * busy + waves * waiting, turns * k_tiles * area * kDepth / most_multiply_adds);
-  const double bytes =
-      moved +
-      static_cast<double>(jobs) * (per_ragged * accesses.ragged_runs + per_fetched * k_tiles * accesses.fetched_bytes) +
-      per_partial * static_cast<double>(plan.partials * p.outputs() * size_of(p.dtype));
+  const double bytes = moved +
+                       static_cast<double>(jobs) * (costs.ragged_run_bytes * accesses.ragged_runs +
+                                                    costs.fetched_bytes_factor * k_tiles * accesses.fetched_bytes) +
+                       costs.partial_bytes_factor * static_cast<double>(plan.partials * p.outputs() * size_of(p.dtype));
   const double time =
-      time_of(cycles, bytes, target) + finishing_cost(plan, target) + (plan.partials != 0 ? splitting : 0);
-  return request.forced ? time : with_margin(time, p);
+      time_of(cycles, bytes, target) + finishing_cost(plan, target) + (plan.partials != 0 ? costs.split_us : 0);
+  return request.forced ? time : with_margin(time, p, target.profile().margins);
 }
 
 // The result is staged where the k-tiles were.
@@ -212,7 +213,7 @@ std::optional<Plan> make_plan(const Request& request) {
   if (!request.forced && !is_suited(product, target)) return std::nullopt;
   // Outside the half types, cuBLAS is at its best only on larger matrices.
   if (blas::is_plain(request, 256, 256)) return std::nullopt;
-  const double moved = profile().dmma_bytes[0] * bytes_moved(product, {});
+  const double moved = target.profile().dmma.bytes_factor * bytes_moved(product, {}, target);
   if (time_of(0, moved, target) >= request.to_beat) return std::nullopt;
   std::optional<Plan> best;
   for_each_order(product, [&](const Product& ordered) {

@@ -22,13 +22,11 @@ double estimate(const Plan& plan, const Target& target) {
   const int64_t m = count(p.m);
   const int64_t n = count(p.n);
   const bool large = plan.tile == 128;
+  const auto& costs = target.profile().mma;
   const auto moving = [&](int operand) {
-    const auto [by_elements, by_vectors] = profile().mma_moving;
-    return (large ? 2.0 : 1.0) * (layout.width[operand] == 1 ? by_elements : by_vectors / layout.width[operand]);
+    return (large ? 2.0 : 1.0) *
+           (layout.width[operand] == 1 ? costs.element_copy_cycles : costs.vector_copy_cycles / layout.width[operand]);
   };
-  // A k-tile takes a least time, or that of its bytes at the L2 cache's rate.
-  const auto [large_k_tile, small_k_tile, l2_rate, partial_end, plain_end, hiding, per_byte, head_start] =
-      profile().mma;
   const auto mean = [](int64_t extent, int64_t side) {
     return static_cast<double>(extent) / static_cast<double>(ceil_div(extent, side));
   };
@@ -38,15 +36,20 @@ double estimate(const Plan& plan, const Target& target) {
     return mean(count(side), plan.tile) * static_cast<double>(std::clamp<int64_t>(spacing, 1, 16));
   };
   const double fetched = 2 * (lines(A, p.m) + lines(B, p.n)) * mean(first(p.k).size, kDepth);
-  const double k_tile = std::max(large ? large_k_tile : small_k_tile, fetched / l2_rate) + moving(A) + moving(B);
-  const double ending = plan.partials != 0 ? partial_end : plain_end + (p.adds_a_matrix() ? 4 : 1) * moving(C);
+  // A k-tile takes a least time, or that of its bytes at the L2 cache's rate.
+  const double k_tile =
+      std::max(large ? costs.large_k_tile_cycles : costs.small_k_tile_cycles, fetched / costs.l2_bytes_per_cycle) +
+      moving(A) + moving(B);
+  const double ending = plan.partials != 0 ? costs.partial_epilogue_cycles
+                                           : costs.epilogue_cycles + (p.adds_a_matrix() ? 4 : 1) * moving(C);
   const double block = (large ? 4 : 1) * ending + k_tile * static_cast<double>(plan.k_tiles_per_split);
   const auto blocks = static_cast<double>(count(p.batch) * ceil_div(m, plan.tile) * ceil_div(n, plan.tile) *
                                           std::max<int64_t>(plan.partials, 1));
   // A multiprocessor needs this many blocks to hide their waits.
-  const double resident = large ? 2 : hiding;
+  const double resident = large ? 2 : costs.resident_blocks;
   const double cycles = block * std::max(resident, blocks / target.processors);
-  return kernel_cost(cycles, per_byte * bytes_moved(p, {}), target) - head_start + finishing_cost(plan, target);
+  return kernel_cost(cycles, costs.bytes_factor * bytes_moved(p, {}, target), target) - costs.head_start_us +
+         finishing_cost(plan, target);
 }
 
 void split_sum(Plan& plan, const Target& target) {

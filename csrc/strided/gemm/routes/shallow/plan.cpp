@@ -52,28 +52,27 @@ std::optional<double> estimate(const Plan& plan, const Request& request) {
 
   const auto terms = static_cast<double>(count(p.k));
   const double run = compiled_run(runs.longer, width);
-  const Profile& fitted = profile();
+  const auto& costs = target.profile().shallow;
   const auto loading = [&](int operand) {
-    const auto [per_load, per_word, per_line] = fitted.shallow_load;
     // The first rounds are hidden by the load's other instructions.
-    const double conflicts = std::max(0.0, bank_conflicts(runs.starts, operand, width) - 3);
-    return per_load + per_word * words_of(p.dtype) + per_line * touched(warp, operand, kLine) + conflicts;
+    const double hidden = target.profile().device.hidden_bank_conflicts;
+    const double conflicts = std::max(0.0, bank_conflicts(runs.starts, operand, width) - hidden);
+    return costs.load_cycles + costs.load_word_cycles * words_of(p.dtype) +
+           costs.load_line_cycles * touched(warp, operand, kLine) + conflicts;
   };
-  const auto [store_line, store_sector, block_line, whole_sector, part_sector, missing, head_start, per_term] =
-      fitted.shallow;
   const double per_warp = terms * (run * loading(A) + (runs.step[B] == 0 ? 1 : run) * loading(B)) +
-                          store_line * run * touched(warp, C, kLine) +
-                          store_sector * runs.longer * touched(warp, C, kSector);
+                          costs.store_line_cycles * run * touched(warp, C, kLine) +
+                          costs.store_sector_cycles * runs.longer * touched(warp, C, kSector);
   const double blocks = static_cast<double>(count(runs.starts)) / kBlock;
-  const double cycles = (per_warp * kBlock / 32 + block_line * lines) * blocks / target.processors;
+  const double cycles = (per_warp * kBlock / 32 + costs.block_line_cycles * lines) * blocks / target.processors;
 
   const Axes<3> all = join(plan.order, p.k);
   const double written = touched(plan.order, C, kSector);
   const double written_in_part = std::max(0.0, blocks * touched(block, C, kSector) - written);
-  const double sectors =
-      touched(all, A, kSector) + touched(all, B, kSector) + whole_sector * written + part_sector * written_in_part;
-  return (misses ? missing : 1) * kernel_cost(cycles, kSector * sectors, target) - head_start + per_term * terms +
-         fp64_cost(p, target);
+  const double sectors = touched(all, A, kSector) + touched(all, B, kSector) + costs.whole_sector_factor * written +
+                         costs.partial_sector_factor * written_in_part;
+  return (misses ? costs.cache_miss_factor : 1) * kernel_cost(cycles, kSector * sectors, target) - costs.head_start_us +
+         costs.term_us * terms + fp64_cost(p, target);
 }
 
 std::optional<Plan> make_plan(const Request& request) {

@@ -10,23 +10,22 @@
 namespace strided::gemm::tiny {
 namespace {
 
-// The microseconds that the tiny kernel adds to the usual start, and a warp's cycles for one term of a single element
-// and of a thread tile. Half and complex types have longer code.
-const std::array<double, 3>& kind_of(Dtype dtype) {
-  const Profile& fitted = profile();
-  if (is_half(dtype)) return fitted.tiny_half;
-  if (dtype == Dtype::f32) return fitted.tiny_f32;
-  if (dtype == Dtype::f64) return fitted.tiny_f64;
-  return dtype == Dtype::c64 ? fitted.tiny_c64 : fitted.tiny_c128;
+const TinyTypeCosts& costs_for(Dtype dtype, const TinyCosts& costs) {
+  if (is_half(dtype)) return costs.half;
+  if (dtype == Dtype::f32) return costs.f32;
+  if (dtype == Dtype::f64) return costs.f64;
+  return dtype == Dtype::c64 ? costs.c64 : costs.c128;
 }
 
 // A multiprocessor's cycles to stage an element of an operand.
-double staging_cycles(const Axes<3>& together, const Axis<3>& rows, const Axis<3>& columns, int operand, Dtype dtype) {
-  const auto [in_span, apart, half, wide] = profile().tiny_staging;
-  if (is_span(together, rows, columns, operand)) return in_span;
+double staging_cycles(const Axes<3>& together, const Axis<3>& rows, const Axis<3>& columns, int operand, Dtype dtype,
+                      const TinyCosts& costs) {
+  if (is_span(together, rows, columns, operand)) return costs.stage_contiguous_cycles;
   const Axes<1> matrix = collapse(project(Axes<3>{rows, columns}, operand), 0);
   const bool a_line_each = !matrix.empty() && matrix[0].stride[0] * size_of(dtype) >= 128;
-  return a_line_each ? apart : is_half(dtype) ? half : wide;
+  return a_line_each      ? costs.stage_scattered_cycles
+         : is_half(dtype) ? costs.stage_half_cycles
+                          : costs.stage_wide_cycles;
 }
 
 // Cycles are a multiprocessor's.
@@ -36,28 +35,31 @@ double estimate(const Plan& plan, const Target& target) {
   const int64_t k = count(p.k);
   const Axes<3> together = plan.items > 1 ? p.batch : Axes<3>{};
   const int64_t per_item = ceil_div(plan.rows, plan.thread_tile) * ceil_div(n, plan.thread_tile);
+  const auto& costs = target.profile().tiny;
   double staging = 0;
   int64_t conflicts = 0;
   for (int operand : {A, B, C}) {
     const Axis<3> rows = operand == B ? first(p.k) : Axis<3>{plan.rows, first(p.m).stride};
     const Axis<3> columns = first(operand == A ? p.k : p.n);
-    const double each = staging_cycles(together, rows, columns, operand, p.dtype);
+    const double each = staging_cycles(together, rows, columns, operand, p.dtype, costs);
     staging += static_cast<double>(plan.items * rows.size * columns.size) * each;
     // A warp that spans several matrices finds the same element of each in few banks, if their size is even.
     const int64_t lines = (columns.stride[operand] <= rows.stride[operand] ? rows : columns).size;
     const int64_t ways = std::gcd(lines, 128 / size_of(accumulator(p.dtype)));
     if (operand != C) conflicts += std::min({ways, int64_t{plan.items}, ceil_div(32, per_item)}) - 1;
   }
-  const auto [start, per_single, per_tile] = kind_of(p.dtype);
-  const auto [extra_terms, per_conflict, per_block, waiting, doubles, per_byte] = profile().tiny;
+  const auto& typed = costs_for(p.dtype, costs);
   const int64_t thread_tiles = plan.items * per_item;
-  const double per_warp = (static_cast<double>(k) + extra_terms) * (plan.thread_tile > 1 ? per_tile : per_single) +
-                          per_conflict * static_cast<double>(k * conflicts * plan.thread_tile) * words_of(p.dtype);
+  const double per_warp =
+      (static_cast<double>(k) + costs.extra_terms) *
+          (plan.thread_tile > 1 ? typed.tile_term_cycles : typed.element_term_cycles) +
+      costs.bank_conflict_cycles * static_cast<double>(k * conflicts * plan.thread_tile) * words_of(p.dtype);
   const auto blocks = static_cast<double>(ceil_div(count(p.batch), plan.items) * ceil_div(count(p.m), plan.rows));
-  const double block = per_block + staging + static_cast<double>(ceil_div(thread_tiles, 32)) * per_warp;
-  const double alone = waiting * (staging + static_cast<double>(4 * ceil_div(thread_tiles, 128)) * per_warp);
-  const double cycles = (p.dtype == Dtype::f64 ? doubles : 1) * (alone + block * blocks / target.processors);
-  return start + kernel_cost(cycles, per_byte * bytes_moved(p, together), target) +
+  const double block = costs.block_cycles + staging + static_cast<double>(ceil_div(thread_tiles, 32)) * per_warp;
+  const double alone =
+      costs.latency_factor * (staging + static_cast<double>(4 * ceil_div(thread_tiles, 128)) * per_warp);
+  const double cycles = (p.dtype == Dtype::f64 ? costs.f64_factor : 1) * (alone + block * blocks / target.processors);
+  return typed.start_us + kernel_cost(cycles, costs.bytes_factor * bytes_moved(p, together, target), target) +
          fp64_cost(p, target, plan.thread_tile) + finishing_cost(plan, target);
 }
 

@@ -1,8 +1,6 @@
 // Plans for the warp route: the axes that form its matrices, and the shape of a tile.
 #include "strided/gemm/routes/blas/plan.h"
 
-#include <tuple>
-
 #include "strided/gemm/cost.h"
 #include "strided/gemm/routes/warp/plan.h"
 #include "strided/gemm/search.h"
@@ -27,58 +25,53 @@ bool shares_sectors(const Product& p) {
 }
 
 // The bytes of the sectors that tiles fetch. By the end of a long run of its sum, a tile has lost those of the start.
-double bytes_fetched(const Product& p) {
-  if (first(p.k).size <= int64_t{4} * kSide) return bytes_moved(p, {});
+double bytes_fetched(const Product& p, const Target& target) {
+  if (first(p.k).size <= int64_t{4} * kSide) return bytes_moved(p, {}, target);
   Product run = p;
   run.k.resize(1);
   const auto result = static_cast<double>(p.outputs() * size_of(p.dtype));
-  const double one_run = bytes_moved(run, {});
+  const double one_run = bytes_moved(run, {}, target);
   return one_run + static_cast<double>(count(rest(p.k)) - 1) * (one_run - result);
 }
 
-// A multiprocessor's cycles for a warp's start, a load, a cache line and a store; a warp's wait for a k-tile; and the
-// weights of the operands' bytes, of the sectors that tiles share, and of a thousand partial sums.
-struct Kind {
-  double job, load, line, store, wait, bytes, shared_bytes, partials;
-};
-
 double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const Product& p = plan.core;
-  const auto kind = std::apply([](auto... constants) { return Kind{constants...}; },
-                               is_half(p.dtype) ? profile().warp_half : profile().warp_f64);
-  const auto [store_wait, head_start, unsplit, sharing] = profile().warp;
+  const auto& costs = target.profile().warp;
+  const WarpTypeCosts& typed = is_half(p.dtype) ? costs.half : costs.f64;
   const auto loading = [&](int operand, const Axes<3>& lines, int side) {
     const Fetch fetch = layout.fetch.at(operand);
     const int loads = side / kSide * (fetch == Fetch::terms ? 2 : fetch == Fetch::lines ? 4 : 8);
     const auto cut = [&](const Axis<3>& axis, int64_t most) {
       return Axis<1>{std::min(axis.size, most), {axis.stride.at(operand)}};
     };
-    return kind.load * loads +
-           kind.line * footprint({cut(first(lines), side), cut(first(p.k), kSide)}, size_of(p.dtype), 128);
+    return typed.load_cycles * loads +
+           typed.line_cycles * footprint({cut(first(lines), side), cut(first(p.k), kSide)}, size_of(p.dtype), 128);
   };
   const int64_t in_a_row_of_atoms = std::min<int64_t>(count(p.m), kSide) * layout.stores_per_row;
   const auto stores = static_cast<double>(ceil_div(plan.tile_m, kSide) * ceil_div(in_a_row_of_atoms, 32));
   const auto k_tiles = static_cast<double>(plan.k_tiles_per_split);
-  const double job =
-      kind.job + k_tiles * (loading(A, p.m, plan.tile_m) + loading(B, p.n, plan.tile_n)) + kind.store * stores;
-  const double cycles =
-      job * static_cast<double>(layout.jobs) / target.processors + kind.wait * k_tiles + store_wait * stores;
-  const double bytes = bytes_moved(p, p.batch);
+  const double job = typed.start_cycles + k_tiles * (loading(A, p.m, plan.tile_m) + loading(B, p.n, plan.tile_n)) +
+                     typed.store_cycles * stores;
+  const double cycles = job * static_cast<double>(layout.jobs) / target.processors +
+                        typed.k_tile_latency_cycles * k_tiles + costs.store_latency_cycles * stores;
+  const double bytes = bytes_moved(p, p.batch, target);
   const double time =
-      kernel_cost(cycles, kind.bytes * bytes + kind.shared_bytes * (bytes_fetched(p) - bytes), target) - head_start;
+      kernel_cost(cycles, typed.bytes_factor * bytes + typed.shared_bytes_factor * (bytes_fetched(p, target) - bytes),
+                  target) -
+      costs.head_start_us;
   // Small half matrices whose sum has several k-tiles, and is not split, measure faster than the rest predicts.
   const bool whole =
       is_half(p.dtype) && std::max(count(p.m), count(p.n)) <= 32 && plan.partials == 0 && plan.k_tiles_per_split > 1;
-  return (whole ? unsplit : 1) * (shares_sectors(p) ? sharing : 1) * time + finishing_cost(plan, target) +
-         kind.partials * static_cast<double>(plan.partials) / 1000;
+  return (whole ? costs.unsplit_factor : 1) * (shares_sectors(p) ? costs.shared_sectors_factor : 1) * time +
+         finishing_cost(plan, target) + typed.partial_ns * static_cast<double>(plan.partials) / 1000;
 }
 
 // Where the estimate holds. It leaves out the cache's limits, which bind where tiles read the same operand many times
 // over, or share the sectors of more than the cache keeps.
 bool is_suited(const Product& p, const Target& target) {
-  const double cached_bytes = 0.4e6 * target.l2_megabytes;
+  const double cached_bytes = target.profile().device.usable_l2_bytes_per_megabyte * target.l2_megabytes;
   return intensity(count(p.m), count(p.n), count(p.k)) <= 64 &&
-         (!shares_sectors(p) || bytes_fetched(p) <= cached_bytes);
+         (!shares_sectors(p) || bytes_fetched(p, target) <= cached_bytes);
 }
 
 // The kernel counts in 32 bits, and a tile may overhang its matrix.

@@ -16,56 +16,57 @@ namespace {
 constexpr int kGroups[3][2] = {{0, 2}, {1, 2}, {0, 1}};
 
 // Multiprocessor cycles for one block of an operand.
-double loading(Access access) {
-  const auto [by8, by4, by2, skewed] = profile().wgmma_loading;
+double loading(Access access, const WgmmaCosts& costs) {
   return access == Access::boxes ? 0
-         : access == Access::by8 ? by8
-         : access == Access::by4 ? by4
-         : access == Access::by2 ? by2
-                                 : skewed;
+         : access == Access::by8 ? costs.load_by8_cycles
+         : access == Access::by4 ? costs.load_by4_cycles
+         : access == Access::by2 ? costs.load_by2_cycles
+                                 : costs.load_skewed_cycles;
 }
 
-double storing(const Plan& plan, Access access) {
-  const auto [partial, adding, spans, by8, ragged] = profile().wgmma_storing;
-  if (plan.partials != 0) return partial;
-  return (plan.core.adds_a_matrix() ? adding : 0) + (access == Access::spans ? spans
-                                                     : access == Access::by8 ? by8
-                                                                             : ragged);
+double storing(const Plan& plan, Access access, const WgmmaCosts& costs) {
+  if (plan.partials != 0) return costs.store_partial_cycles;
+  return (plan.core.adds_a_matrix() ? costs.addend_cycles : 0) + (access == Access::spans ? costs.store_spans_cycles
+                                                                  : access == Access::by8 ? costs.store_by8_cycles
+                                                                                          : costs.store_ragged_cycles);
 }
 
 // A wide tile of a result with short lines writes a sector or two at each of many places, and one that runs across the
 // lines writes single elements. This is the slowdown for each block of its width.
-double scattering(const Plan& plan) {
+double scattering(const Plan& plan, const WgmmaCosts& costs) {
   const Product& p = plan.core;
   if (p.n.size() <= 1 || plan.partials != 0) return 0;
-  const auto [across_lines, short_lines] = profile().wgmma_scattering;
-  if (least_stride(rest(p.n), C) < std::min(p.n[0].stride[C], least_stride(p.m, C))) return across_lines;
-  return p.n[0].size <= 24 ? short_lines : 0;
+  if (least_stride(rest(p.n), C) < std::min(p.n[0].stride[C], least_stride(p.m, C))) return costs.across_lines_share;
+  return p.n[0].size <= 24 ? costs.short_lines_share : 0;
 }
 
 // The least microseconds for a result that has no lines, so that the L2 cache takes each element by itself.
-double single_writes(const Plan& plan) {
+double single_writes(const Plan& plan, const WgmmaCosts& costs) {
   const int64_t spacing = first(plan.core.n).stride[C];
   if (spacing <= 1 || plan.partials != 0) return 0;
-  return profile().wgmma_single_write[0] * static_cast<double>(plan.core.outputs()) *
+  return costs.single_write_us * static_cast<double>(plan.core.outputs()) *
          static_cast<double>(std::clamp<int64_t>(spacing, 5, 24));
 }
 
 double estimate(const Plan& plan, const Layout& layout, const Target& target) {
   const Product& p = plan.core;
+  const auto& costs = target.profile().wgmma;
   const double blocks = plan.tile_n / static_cast<double>(kSide);
   const auto block = [&](int operand) {
-    return layout.kept.at(operand) ? 0 : loading(layout.sides.at(operand).access);
+    return layout.kept.at(operand) ? 0 : loading(layout.sides.at(operand).access, costs);
   };
-  const double k_tile = std::max({profile().wgmma_k_tile.at(plan.tile_n / kSide - 1), 2 * block(A), blocks * block(B)});
+  const std::array multiplying{costs.k_tile_64_cycles, costs.k_tile_128_cycles, costs.k_tile_192_cycles,
+                               costs.k_tile_256_cycles};
+  const double k_tile = std::max({multiplying.at(plan.tile_n / kSide - 1), 2 * block(A), blocks * block(B)});
   const int64_t tiles = count(p.batch) * layout.down * layout.across * std::max<int64_t>(plan.partials, 1);
-  const auto [per_tile, start, head_start, few_stages] = profile().wgmma;
-  const double tile =
-      k_tile * static_cast<double>(plan.k_tiles_per_split) + per_tile + blocks * storing(plan, layout.sides[C].access);
-  const double cycles = start + tile * static_cast<double>(ceil_div(tiles, target.processors));
-  const double time = (1 + blocks * scattering(plan)) * kernel_cost(cycles, bytes_moved(p, {}), target) - head_start;
+  const double tile = k_tile * static_cast<double>(plan.k_tiles_per_split) + costs.tile_cycles +
+                      blocks * storing(plan, layout.sides[C].access, costs);
+  const double cycles = costs.start_cycles + tile * static_cast<double>(ceil_div(tiles, target.processors));
+  const double time = (1 + blocks * scattering(plan, costs)) * kernel_cost(cycles, bytes_moved(p, {}, target), target) -
+                      costs.head_start_us;
   // A wide tile leaves room for few stages, which hide less of the wait for memory.
-  return std::max((blocks > 2 ? few_stages : 1) * time, single_writes(plan)) + finishing_cost(plan, target);
+  return std::max((blocks > 2 ? costs.few_stages_factor : 1) * time, single_writes(plan, costs)) +
+         finishing_cost(plan, target);
 }
 
 // A bit for each factor that is not aligned and is small beside the other tensors. Many tiles read it, so a copy that

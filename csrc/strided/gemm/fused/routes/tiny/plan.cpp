@@ -9,28 +9,33 @@ double estimate(const Plan& plan, const Target& target) {
   const Gradients& p = plan.core;
   const int64_t n = count(p.n);
   const int64_t k = count(p.k);
+  const auto& costs = target.profile().gradients.tiny;
   // An operand whose rows are not gapless is staged an element at a time.
   const auto staging = [&](int operand, const Axes<5>& columns) {
     const bool span =
         is_span(plan.items > 1 ? rest(p.m) : Axes<5>{}, {plan.rows, first(p.m).stride}, first(columns), operand);
-    return static_cast<double>(count(columns)) * profile().gradients_tiny_staging.at(span ? 0 : 1);
+    return static_cast<double>(count(columns)) * (span ? costs.stage_contiguous_cycles : costs.stage_strided_cycles);
   };
   const int64_t k_slices = kThreads / (ceil_div(k, 4) * ceil_div(n, 4));
   // Long rows of G leave room for few of them, and so for only part of a warp to work on DX.
   const int64_t warps = ceil_div(plan.items * ceil_div(plan.rows, 4) * ceil_div(k, 4), 32);
   const double products =
       4 / static_cast<double>(k_slices) + static_cast<double>(warps * (n + 4)) / (plan.items * plan.rows);
-  const auto [per_product, per_block, per_element, waiting, scraps, streaming, usual, head_start] =
-      profile().gradients_tiny;
-  const double row = staging(G, p.n) + staging(X, p.k) + staging(DX, p.k) + per_product * products * words_of(p.dtype);
+  const double row =
+      staging(G, p.n) + staging(X, p.k) + staging(DX, p.k) + costs.product_cycles * products * words_of(p.dtype);
   const auto splits = static_cast<double>(plan.splits);
-  const double block =
-      per_block + per_element * static_cast<double>(k * n) + row * static_cast<double>(count(p.m)) / splits;
-  const double cycles = block * (waiting + static_cast<double>(count(p.batch)) * splits / target.processors);
-  // Short matrices that alternate with those of other blocks are fetched in scraps, and large ones at full speed.
+  const double block = costs.block_cycles + costs.element_cycles * static_cast<double>(k * n) +
+                       row * static_cast<double>(count(p.m)) / splits;
+  const double cycles =
+      block * (costs.latency_blocks + static_cast<double>(count(p.batch)) * splits / target.processors);
+  // Short matrices that alternate with those of other blocks are fetched in small pieces, and large ones at full speed.
   const bool alternates = p.m.size() > 1 && least_stride(p.batch, G) < p.m[1].stride[G] && p.m[0].size <= 256;
   const bool streams = first(p.m).size >= 64 && k >= 8;
-  return (alternates ? scraps : streams ? streaming : usual) * cost_of(plan, cycles, target) - head_start;
+  return (alternates ? costs.interleaved_factor
+          : streams  ? costs.streaming_factor
+                     : costs.usual_factor) *
+             cost_of(plan, cycles, target) -
+         costs.head_start_us;
 }
 
 std::optional<Plan> make_plan(const Request& request) {

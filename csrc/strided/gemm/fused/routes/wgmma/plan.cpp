@@ -10,19 +10,22 @@ namespace {
 
 double estimate(const Plan& plan, const Target& target) {
   const Layout layout(plan.core, plan.splits);
+  const auto& costs = target.profile().gradients.wgmma;
   const auto loading = [&](int operand) {
     const Access access = layout.sides[operand].access;
-    const auto [by8, skewed, narrower] = profile().gradients_wgmma_loading;
-    return access == Access::by8 ? by8 : access == Access::skewed ? skewed : narrower;
+    return access == Access::by8      ? costs.load_by8_cycles
+           : access == Access::skewed ? costs.load_skewed_cycles
+                                      : costs.load_narrow_cycles;
   };
-  const auto [whole_store, ragged_store, per_split, per_block, start] = profile().gradients_wgmma;
   const double step =
       layout.n_blocks * loading(G) +
-      layout.k_blocks * (loading(X) + (layout.sides[DX].access == Access::by8 ? whole_store : ragged_store));
-  const double split = per_split + static_cast<double>(ceil_div(layout.steps, plan.splits)) * step +
-                       per_block * layout.n_blocks * layout.k_blocks;
-  return start + cost_of(plan, static_cast<double>(ceil_div(count(plan.core.batch) * plan.splits, plan.blocks)) * split,
-                         target);
+      layout.k_blocks *
+          (loading(X) + (layout.sides[DX].access == Access::by8 ? costs.store_by8_cycles : costs.store_ragged_cycles));
+  const double split = costs.split_cycles + static_cast<double>(ceil_div(layout.steps, plan.splits)) * step +
+                       costs.block_cycles * layout.n_blocks * layout.k_blocks;
+  return costs.start_us +
+         cost_of(plan, static_cast<double>(ceil_div(count(plan.core.batch) * plan.splits, plan.blocks)) * split,
+                 target);
 }
 
 std::optional<Plan> make_plan(const Request& request) {
