@@ -5,7 +5,7 @@
 
 namespace strided::arch {
 
-// The tensor cores and the copy engine see what threads wrote to shared memory only after this.
+// The tensor cores and TMA see what threads wrote to shared memory only after this.
 STRIDED_INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 STRIDED_INLINE void init_barrier(uint32_t barrier, int arrivals) {

@@ -1,4 +1,4 @@
-// Hopper's copy engine (TMA).
+// Hopper's Tensor Memory Accelerator (TMA), which copies between global and shared memory asynchronously.
 #pragma once
 
 #include "strided/arch/inline.cuh"

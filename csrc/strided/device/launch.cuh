@@ -1,7 +1,8 @@
 // Launching a kernel.
 //
 // With programmatic dependent launch, a kernel can start while the one before it on the stream still runs, which hides
-// its own start. That suits only light kernels: the blocks of a heavy one end up crowded where there was room first.
+// its own start. That suits only light kernels: the blocks of a heavy one gather on the multiprocessors that were
+// free first.
 #pragma once
 
 #include <mutex>

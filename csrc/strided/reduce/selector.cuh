@@ -26,13 +26,13 @@ struct Selector {
     bool everywhere;  // a NaN result of amax or amin
   };
 
-  Selector(const Reduction& r, Selection kind, const Buffers& b)
+  Selector(const Reduction& r, Selection selects, const Buffers& b)
       : x(static_cast<const T*>(b.x)),
         out(static_cast<const T*>(b.out)),
         grad(static_cast<const T*>(b.grad)),
         record(b.record),
-        format(r.length(), kind),
-        selection(kind),
+        format(r.length(), selects),
+        selection(selects),
         length(r.length()) {}
 
   // Complex numbers have no order, so they only come from nansum, and integers have no NaN, so they never do.

@@ -109,10 +109,10 @@ __global__ void __launch_bounds__(kThreads, 1) max_kernel(const __grid_constant_
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   take_roles<kBlocks>(p, [&](Pipeline pipeline, int warp) {
     constexpr int kColumns = kBlocks * kSide;
-    const int lane = lane_index(), width = p.streak.value * kColumns;
+    const int lane = lane_index(), width = p.tiles_per_job.value * kColumns;
     const int64_t step = p.mask_columns.strides[0];
     Sums<kBlocks> sums = {};
-    for (int index = first_tile(p); index < p.tiles; index = next_streak(p, index)) {
+    for (int index = first_tile(p); index < p.tiles; index = next_job(p, index)) {
       const Tile tile(p, index);
       const Piece columns = p.columns.at(tile.column * kColumns);
       const auto* mask = reinterpret_cast<const uint8_t*>(p.mask);
@@ -180,7 +180,7 @@ void run(const Plan& plan, const Buffers& buffers, Stream stream) {
   const int64_t items = first(core.batch).size;
   const Results results{reinterpret_cast<Key*>(buffers.indices), static_cast<uint16_t*>(buffers.values),
                         core.outputs() / core.n[0].size};
-  const bool by_keys = core.n[0].size > layout.streak * plan.tile_n;
+  const bool by_keys = core.n[0].size > layout.tiles_per_job * plan.tile_n;
   if (by_keys) check(cudaMemsetAsync(results.keys, 0, results.count * sizeof(Key), stream), "clearing the keys");
   const Params p{main_loop(core, layout, layout.k_tiles, buffers.a, buffers.b),
                  {core.batch, items, C},
@@ -192,7 +192,7 @@ void run(const Plan& plan, const Buffers& buffers, Stream stream) {
                  results};
   const int blocks = plan.tile_n / kSide;
   launch(core.dtype == Dtype::f16 ? kernel_for<__half>(blocks) : kernel_for<__nv_bfloat16>(blocks),
-         std::min<int64_t>(p.tiles / layout.streak, plan.blocks), kThreads, layout.memory.bytes, stream, p);
+         std::min<int64_t>(p.tiles / layout.tiles_per_job, plan.blocks), kThreads, layout.memory.bytes, stream, p);
   if (by_keys) launch_flat<Start::early>(decode_kernel, results.count, stream, results);
 }
 

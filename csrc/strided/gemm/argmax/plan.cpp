@@ -21,16 +21,16 @@ int tile_width(int64_t columns) {
   return best;
 }
 
-// The tiles along a maximum that one block takes. Ending a streak costs about a tile, and long ones may leave
+// A job is the tiles along a maximum that one block takes. Ending a job costs about a tile, and long ones may leave
 // multiprocessors idle.
-int64_t streak_for(int64_t tiles, int64_t maxima, int tile_n, int processors) {
-  const auto cost = [&](int64_t streak) {
-    return ceil_div(maxima * ceil_div(tiles, streak), processors) * (streak + 1);
+int64_t tiles_per_job(int64_t tiles, int64_t maxima, int tile_n, int processors) {
+  const auto cost = [&](int64_t job_tiles) {
+    return ceil_div(maxima * ceil_div(tiles, job_tiles), processors) * (job_tiles + 1);
   };
-  const int64_t fewest = ceil_div(tiles, kMostStreakColumns / tile_n);
+  const int64_t fewest = ceil_div(tiles, kMostJobColumns / tile_n);
   int64_t best = ceil_div(tiles, fewest);
   for (int64_t parts = fewest + 1; parts <= std::min(tiles, fewest + processors); ++parts) {
-    if (const int64_t streak = ceil_div(tiles, parts); cost(streak) < cost(best)) best = streak;
+    if (const int64_t job_tiles = ceil_div(tiles, parts); cost(job_tiles) < cost(best)) best = job_tiles;
   }
   return best;
 }
@@ -55,7 +55,7 @@ std::optional<Plan> make_plan(Problem p, const Target& target) {
   const int tile_n = tile_width(p.along.size);
   const int64_t maxima = count(core.batch) * count(rest(n)) * ceil_div(count(m), int64_t{2} * hopper::kSide);
   const wgmma::Layout layout(core, tile_n,
-                             streak_for(ceil_div(p.along.size, tile_n), maxima, tile_n, target.processors));
+                             tiles_per_job(ceil_div(p.along.size, tile_n), maxima, tile_n, target.processors));
   if (!wgmma::suits_main_loop(core, layout)) return std::nullopt;
   return Plan{core,          layout,           keep(p.batch, MASK),
               keep(n, MASK), keep(m, C),       is_flat ? first(m).size : layout.m_run,

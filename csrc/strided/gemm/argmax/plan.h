@@ -16,14 +16,14 @@ struct Problem {
   std::array<int, 2> alignment;
 };
 
-// A column within a streak of tiles has 16 bits.
-constexpr int kMostStreakColumns = 1 << 16;
+// The kernel numbers the columns of one job in 16 bits.
+constexpr int kMostJobColumns = 1 << 16;
 
 struct Plan {
   Product core;  // `along` leads its N
   wgmma::Layout layout;
   Axes<1> mask_batch, mask_n;  // with the core's sizes
-  // M in the result. The core has it as one axis if A does, which the copy engine can then load.
+  // M in the result. The core has it as one axis if A does, which TMA can then load.
   Axes<1> rows;
   int64_t rows_run;
   int tile_n, blocks;

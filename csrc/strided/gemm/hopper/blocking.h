@@ -44,8 +44,8 @@ enum class Access : uint8_t {
   by4 = 4,
   by8 = 8,
   skewed,  // aligned vectors, shifted in shared memory, because cp.async needs 4-byte alignment
-  spans,   // stored by the copy engine, a strip at a time, where whole lines follow one another without a gap
-  boxes,   // loaded by the copy engine (TMA)
+  spans,   // stored by TMA, a strip at a time, where whole lines follow one another without a gap
+  tma,     // loaded by TMA, through a tensor map
 };
 
 // Whether the kernels can index these groups: positions and the distance between lines are 32-bit numbers.

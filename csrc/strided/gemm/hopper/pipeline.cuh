@@ -26,7 +26,7 @@ class Pipeline {
 
   STRIDED_INLINE void wait_until_empty() const { wait_for_phase(full() + 8, ~laps_ & 1); }
 
-  // A producer thread arrives in one of three ways: now, when its copies land, or when this many bytes of boxes do.
+  // A producer thread arrives in one of three ways: now, when its copies land, or when TMA has written this many bytes.
   STRIDED_INLINE void fill() const { arrive(full()); }
   STRIDED_INLINE void fill_after_copies() const { arrive_after_copies(full()); }
   STRIDED_INLINE void fill_after_bytes(int bytes) const { arrive_expecting(full(), bytes); }

@@ -10,7 +10,7 @@
 
 namespace strided::gemm::hopper {
 
-// Returns when the copy engine has read what this warp staged. A warp calls it before it ends.
+// Returns when TMA has read what this warp staged. A warp calls it before it ends.
 STRIDED_INLINE void wait_for_spans() {
   wait_for_bulk_reads();
   __syncwarp();
@@ -80,7 +80,7 @@ struct Patch {
   }
 
  private:
-  // Stages the lines end to end, as misaligned as they are in the result. The copy engine writes the whole vectors.
+  // Stages the lines end to end, as misaligned as they are in the result. TMA writes the whole vectors.
   template <int kColumns, class Pair>
   STRIDED_INLINE void write_span(Bits* staged, int first_column, Pair pair) const {
     const int length = view.pitch, elements = min(lines.valid, kStrip) * length, lane = lane_index();

@@ -11,7 +11,7 @@ namespace {
 // What cuBLAS itself has on Hopper. Only as much as the chosen kernel needs is allocated.
 constexpr size_t kSplitWorkspaceBytes = size_t{32} << 20;
 
-enum class Kind : uint8_t { plain, bias, pointer_arrays };
+enum class LtVariant : uint8_t { plain, bias, pointer_arrays };
 
 // A cuBLAS handle is a cuBLASLt handle too.
 cublasLtHandle_t lt_handle(const Context& context) { return reinterpret_cast<cublasLtHandle_t>(context.handle); }
@@ -19,26 +19,26 @@ cublasLtHandle_t lt_handle(const Context& context) { return reinterpret_cast<cub
 // The descriptors and the kernel of one cuBLASLt product.
 struct LtProduct {
   // Choosing the kernel costs more than a small product. Returns null if there is none.
-  static LtProduct* find(Kind kind, const Product& p, const Call& call, const Axis<3>& batch, int alignment,
+  static LtProduct* find(LtVariant variant, const Product& p, const Call& call, const Axis<3>& batch, int alignment,
                          const Context& context) {
     constexpr size_t kCapacity = 1024;
-    const auto key = std::tuple(kind, call.m, call.n, call.k, call.type, call.result_type, call.ld, call.op, batch.size,
-                                batch.stride, alignment, context.device, context.target.tf32, context.target.split_k,
-                                context.bias_workspace_bytes);
+    const auto key = std::tuple(variant, call.m, call.n, call.k, call.type, call.result_type, call.ld, call.op,
+                                batch.size, batch.stride, alignment, context.device, context.target.tf32,
+                                context.target.split_k, context.bias_workspace_bytes);
     thread_local std::map<std::remove_const_t<decltype(key)>, LtProduct> cache;
     if (cache.size() >= kCapacity) cache.clear();
-    LtProduct& product = cache.try_emplace(key, kind, p, call, batch, alignment, context).first->second;
+    LtProduct& product = cache.try_emplace(key, variant, p, call, batch, alignment, context).first->second;
     return product.found != 0 ? &product : nullptr;
   }
 
-  LtProduct(Kind kind, const Product& p, const Call& call, const Axis<3>& batch, int alignment,
+  LtProduct(LtVariant variant, const Product& p, const Call& call, const Axis<3>& batch, int alignment,
             const Context& context) {
     const bool tf32 = context.target.tf32 && p.dtype == Dtype::f32;
     check_blas(cublasLtMatmulDescInit(&operation, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : call.compute,
                                       data_type(accumulator(p.dtype))));
     set(CUBLASLT_MATMUL_DESC_TRANSA, call.op[B]);
     set(CUBLASLT_MATMUL_DESC_TRANSB, call.op[A]);
-    if (kind == Kind::bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    if (variant == LtVariant::bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     const int rows[] = {call.m, call.k, call.m};
     const int columns[] = {call.k, call.n, call.n};
     for (int i : {A, B, C}) {
@@ -51,7 +51,7 @@ struct LtProduct {
       describe(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch.size));
       describe(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, batch.stride[i]);
 #if CUBLAS_VER_MAJOR >= 13
-      if (kind == Kind::pointer_arrays)
+      if (variant == LtVariant::pointer_arrays)
         describe(CUBLASLT_MATRIX_LAYOUT_BATCH_MODE, uint32_t{CUBLASLT_BATCH_MODE_POINTER_ARRAY});
 #endif
     }
@@ -61,9 +61,9 @@ struct LtProduct {
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       check_blas(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
     };
-    const size_t workspace = kind == Kind::plain  ? kSplitWorkspaceBytes
-                             : kind == Kind::bias ? context.bias_workspace_bytes
-                                                  : 0;
+    const size_t workspace = variant == LtVariant::plain  ? kSplitWorkspaceBytes
+                             : variant == LtVariant::bias ? context.bias_workspace_bytes
+                                                          : 0;
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace});
     // The other ways to split a sum round to the result's type, and their kernels are slower unless the sum is long.
     if (is_half(p.dtype) || call.k < 1024)
@@ -121,7 +121,7 @@ struct LtProduct {
 // Given pointer arrays, cuBLAS passes over its fastest kernels for matrices in double precision, and cuBLASLt does not.
 bool run_arrays_by_lt(const Product& p, const Call& call, int batch, const Operands& arrays, const Context& context) {
   if (CUBLAS_VER_MAJOR < 13 || !is_double(p.dtype) || std::min(call.m, call.n) == 1) return false;
-  LtProduct* product = LtProduct::find(Kind::pointer_arrays, p, call, {batch, {}}, kVectorBytes, context);
+  LtProduct* product = LtProduct::find(LtVariant::pointer_arrays, p, call, {batch, {}}, kVectorBytes, context);
   if (product != nullptr) product->run(arrays, p.dtype, context);
   return product != nullptr;
 }
@@ -129,7 +129,7 @@ bool run_arrays_by_lt(const Product& p, const Call& call, int batch, const Opera
 void run_one_by_lt(const Product& p, const Call& call, const Operands& operands, const Context& context) {
   const auto bits = [](const void* address) { return reinterpret_cast<intptr_t>(address); };
   const int alignment = alignment_of(bits(operands.a) | bits(operands.b) | bits(operands.c));
-  LtProduct* product = LtProduct::find(Kind::plain, p, call, {}, alignment, context);
+  LtProduct* product = LtProduct::find(LtVariant::plain, p, call, {}, alignment, context);
   if (product == nullptr) check_blas(CUBLAS_STATUS_NOT_SUPPORTED);
   product->run(operands, p.dtype, context);
 }
@@ -139,7 +139,7 @@ bool run_with_bias_by_lt(const Plan& plan, const Operands& operands, const Conte
   const Axis<3> batch = first(p.batch);
   if (batch.size > batch_limit(p.batch)) return false;
   const Call call(plan);
-  LtProduct* product = LtProduct::find(Kind::bias, p, call, batch, kVectorBytes, context);
+  LtProduct* product = LtProduct::find(LtVariant::bias, p, call, batch, kVectorBytes, context);
   if (product == nullptr) return false;
   for (int64_t i = 0; i < count(plan.calls); ++i)
     product->run(call.at(operands, offsets_at(plan.calls, i)), p.dtype, context);

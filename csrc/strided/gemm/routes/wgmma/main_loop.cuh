@@ -15,7 +15,7 @@ struct MainLoop {
   View views[2];  // each has its own group first and K second
   Memory memory;
   bool rows_first;
-  Divisor32 streak, inner_tiles, outer_tiles, splits;
+  Divisor32 tiles_per_job, inner_tiles, outer_tiles, splits;
   int tiles, k_tiles, k_tiles_per_split;
   bool kept[2];
   TensorMapStrides map_strides[2];
@@ -28,12 +28,12 @@ inline MainLoop main_loop(const Product& core, const Layout& layout, int64_t k_t
   const int64_t splits = ceil_div(layout.k_tiles, k_tiles_per_split);
   // Tiles that run together share the larger operand's lines, so that it is read from memory once.
   const bool rows_first = count(core.m) < count(core.n);
-  const int64_t across = layout.across / layout.streak;
+  const int64_t across = layout.across / layout.tiles_per_job;
   MainLoop loop{{},
                 {a, b},
                 layout.memory,
                 rows_first,
-                Divisor32(layout.streak),
+                Divisor32(layout.tiles_per_job),
                 Divisor32(rows_first ? layout.down : across),
                 Divisor32(rows_first ? across : layout.down),
                 Divisor32(splits),
@@ -42,7 +42,7 @@ inline MainLoop main_loop(const Product& core, const Layout& layout, int64_t k_t
                 static_cast<int>(k_tiles_per_split),
                 {splits == 1 && layout.kept[A], splits == 1 && layout.kept[B]}};
   for (int operand : {A, B}) {
-    if (layout.sides[operand].access != Access::boxes) continue;
+    if (layout.sides[operand].access != Access::tma) continue;
     const TensorMapAxes axes = tensor_map_of(core, operand, layout.sides[operand]).value();
     loop.maps[operand] = encode_tensor_map(loop.views[operand].data, axes);
     loop.map_strides[operand] = TensorMapStrides(axes);
@@ -57,23 +57,24 @@ struct Tile {
   int row, column, item, split, begin, end;
 
   STRIDED_INLINE Tile(const MainLoop& p, int index) : item(index) {
-    const int step = p.streak.divmod(item), inner = p.inner_tiles.divmod(item), outer = p.outer_tiles.divmod(item);
+    const int step = p.tiles_per_job.divmod(item), inner = p.inner_tiles.divmod(item),
+              outer = p.outer_tiles.divmod(item);
     row = p.rows_first ? inner : outer;
-    column = (p.rows_first ? outer : inner) * p.streak.value + step;
+    column = (p.rows_first ? outer : inner) * p.tiles_per_job.value + step;
     split = p.splits.divmod(item);
     begin = split * p.k_tiles_per_split;
     end = min(begin + p.k_tiles_per_split, p.k_tiles);
   }
 };
 
-// The blocks take streaks of tiles in turn.
-STRIDED_INLINE int first_tile(const MainLoop& p) { return blockIdx.x * p.streak.value; }
+// The blocks take jobs in turn. A job is a number of adjacent tiles along N.
+STRIDED_INLINE int first_tile(const MainLoop& p) { return blockIdx.x * p.tiles_per_job.value; }
 
-STRIDED_INLINE int next_streak(const MainLoop& p, int index) { return index + gridDim.x * p.streak.value; }
+STRIDED_INLINE int next_job(const MainLoop& p, int index) { return index + gridDim.x * p.tiles_per_job.value; }
 
 STRIDED_INLINE int next_tile(const MainLoop& p, int index) {
-  int streaks = ++index;
-  return p.streak.divmod(streaks) != 0 ? index : next_streak(p, index - p.streak.value);
+  int jobs = ++index;
+  return p.tiles_per_job.divmod(jobs) != 0 ? index : next_job(p, index - p.tiles_per_job.value);
 }
 
 // A stage holds A's two blocks and then B's.
@@ -101,17 +102,17 @@ STRIDED_INLINE void pass_stages(const MainLoop& p, Pipeline pipeline, int index)
 
 // One thread of each warp loads one block of each k-tile.
 template <int kBlocks>
-STRIDED_INLINE void load_by_boxes(const MainLoop& p, Share<kBlocks> share, Pipeline pipeline, int block) {
+STRIDED_INLINE void load_by_tma(const MainLoop& p, Share<kBlocks> share, Pipeline pipeline, int block) {
   if (block >= share.blocks() || lane_index() != 0) return;
   const View& view = p.views[share.operand];
   const int advance = share.operand == B ? kBlocks * kSide : 0;
   int index = first_tile(p);
-  for (; index < p.tiles && !(p.kept[share.operand] && pipeline.has_lapped()); index = next_streak(p, index)) {
+  for (; index < p.tiles && !(p.kept[share.operand] && pipeline.has_lapped()); index = next_job(p, index)) {
     const Tile tile(p, index);
     Piece own = view.groups[0].at(share.start(tile) + block * kSide);
     own.offset += view.batch.at(tile.item).offset;
 #pragma unroll 1
-    for (int step = 0; step < p.streak.value; ++step) {
+    for (int step = 0; step < p.tiles_per_job.value; ++step) {
 #pragma unroll 1
       for (int k_tile = tile.begin; k_tile < tile.end; ++k_tile, pipeline.advance()) {
         const Box box(view, p.map_strides[share.operand], own, view.groups[1].at(k_tile * kSide));
@@ -179,7 +180,7 @@ STRIDED_INLINE void load_by_threads(const MainLoop& p, Share<kBlocks> share, Pip
 // A consumer warp's part in one tile.
 template <class T, int kBlocks>
 STRIDED_INLINE void multiply(const MainLoop& p, Pipeline& pipeline, int warp, int k_tiles, Sums<kBlocks>& sums) {
-  const bool by_threads = p.views[A].side.access != Access::boxes || p.views[B].side.access != Access::boxes;
+  const bool by_threads = p.views[A].side.access != Access::tma || p.views[B].side.access != Access::tma;
   Pipeline behind = pipeline;
   int k_tile = 0;
 #pragma unroll 1
@@ -203,7 +204,7 @@ STRIDED_INLINE void multiply(const MainLoop& p, Pipeline& pipeline, int warp, in
 template <int kBlocks, class Consume>
 STRIDED_INLINE void take_roles(const MainLoop& p, Consume consume) {
   const auto arrivals = [&](int operand) {
-    return p.views[operand].side.access == Access::boxes ? Share<kBlocks>{operand}.blocks() : 128;
+    return p.views[operand].side.access == Access::tma ? Share<kBlocks>{operand}.blocks() : 128;
   };
   const Pipeline pipeline(p.memory, arrivals(A) + arrivals(B));
   const int warp = warp_index();
@@ -215,7 +216,7 @@ STRIDED_INLINE void take_roles(const MainLoop& p, Consume consume) {
     become_producer<kGiven>();
     const Share<kBlocks> share{warp / 4 - 2};
     const Access access = p.views[share.operand].side.access;
-    if (access == Access::boxes) return load_by_boxes(p, share, pipeline, warp % 4);
+    if (access == Access::tma) return load_by_tma(p, share, pipeline, warp % 4);
     with_access(access, [&](auto constant) { load_by_threads<constant()>(p, share, pipeline, warp % 4); });
   }
 }

@@ -17,7 +17,7 @@ constexpr int kGroups[3][2] = {{0, 2}, {1, 2}, {0, 1}};
 
 // Multiprocessor cycles for one block of an operand.
 double loading(Access access, const WgmmaCosts& costs) {
-  return access == Access::boxes ? 0
+  return access == Access::tma   ? 0
          : access == Access::by8 ? costs.load_by8_cycles
          : access == Access::by4 ? costs.load_by4_cycles
          : access == Access::by2 ? costs.load_by2_cycles
@@ -70,7 +70,7 @@ double estimate(const Plan& plan, const Layout& layout, const Target& target) {
 }
 
 // A bit for each factor that is not aligned and is small beside the other tensors. Many tiles read it, so a copy that
-// the copy engine can load may pay.
+// TMA can load may pay.
 unsigned worth_packing(const Product& p) {
   const auto elements = [&](int operand) {
     int64_t product = count(p.*kShapes[operand].rows) * count(p.*kShapes[operand].columns);
@@ -122,7 +122,7 @@ std::optional<Plan> make_plan(const Request& request) {
   const unsigned packs = worth_packing(product);
   for (int operand : {A, B}) {
     if ((packs >> operand & 1) == 0) continue;
-    // The copy engine asks the L2 cache twice for a block's line that straddles two of its own.
+    // TMA asks the L2 cache twice for a block's line that straddles two of its own.
     plan.packed[operand] = pack(plan.core, operand, /*long_line=*/kLineBytes);
     plan.microseconds += packing_cost(*plan.packed[operand], product.dtype, target);
   }
@@ -138,7 +138,8 @@ std::optional<TensorMapAxes> tensor_map_of(const Product& p, int operand, Side s
   return side.along == 0 ? tensor_map_axes(own, p.k, p.batch, operand) : tensor_map_axes(p.k, own, p.batch, operand);
 }
 
-Layout::Layout(const Product& p, int tile, std::optional<int64_t> reduces) : streak(reduces.value_or(1)) {
+Layout::Layout(const Product& p, int tile, std::optional<int64_t> reduced_tiles)
+    : tiles_per_job(reduced_tiles.value_or(1)) {
   const Axes<3>* groups[] = {&p.m, &p.n, &p.k};
   std::array<bool, 3> whole{};
   for (int operand : {A, B, C}) {
@@ -158,13 +159,13 @@ Layout::Layout(const Product& p, int tile, std::optional<int64_t> reduces) : str
     };
     if (side.access == Access::by8 && fills_blocks(*groups[rows]) && fills_blocks(*groups[columns]) &&
         tensor_map_of(p, operand, side)) {
-      side.access = Access::boxes;
+      side.access = Access::tma;
       whole[rows] = whole[columns] = true;
     }
     if (side.access == Access::skewed) whole[kGroups[operand][side.along]] = true;
   }
   m_run = run_of(p.m, whole[0]);
-  n_run = reduces ? round_up(p.n[0].size, streak * tile) : run_of(p.n, whole[1]);
+  n_run = reduced_tiles ? round_up(p.n[0].size, tiles_per_job * tile) : run_of(p.n, whole[1]);
   k_run = run_of(p.k, whole[2]);
   down = ceil_div(blocks_of(p.m, m_run), 2);
   across = ceil_div(blocks_of(p.n, n_run), tile / kSide);
@@ -174,7 +175,7 @@ Layout::Layout(const Product& p, int tile, std::optional<int64_t> reduces) : str
   // Copies of under 16 bytes wait in the L1 cache, which has only what shared memory leaves.
   const bool cached = std::min(sides[A].access, sides[B].access) < Access::by8;
   const auto with = [&](int stages) {
-    return Memory::of(stages, stages * (2 + blocks), false, stages * skewed, reduces ? 0 : blocks);
+    return Memory::of(stages, stages * (2 + blocks), false, stages * skewed, reduced_tiles ? 0 : blocks);
   };
   for (int stages = Memory::kMostStages;
        memory.bytes == 0 || memory.bytes > (cached && stages >= kLeastStages ? 163 * 1024 : Memory::kCapacity);

@@ -17,13 +17,13 @@ struct Plan : gemm::Plan {
 
 // How a core is cut into tiles of `tile` columns, and moved.
 struct Layout {
-  // An epilogue that reduces along N's first axis stores no tile. It asks for a `streak` of that many tiles, side by
-  // side within one run, to go to one block in turn.
-  Layout(const Product& core, int tile, std::optional<int64_t> streak = std::nullopt);
+  // An epilogue that reduces along N's first axis stores no tile. It asks that each job, which one block takes, be
+  // `reduced_tiles` tiles that lie side by side within one run. Otherwise a job is one tile.
+  Layout(const Product& core, int tile, std::optional<int64_t> reduced_tiles = std::nullopt);
 
   std::array<hopper::Side, 3> sides;
   int64_t m_run, n_run, k_run;
-  int64_t down, across, k_tiles, streak;
+  int64_t down, across, k_tiles, tiles_per_job;
   hopper::Memory memory;
   // Whether every tile finds the same blocks of A, or of B, in the same stages, so that they need loading only once.
   // Blocks that all read the same few lines would queue at one slice of the L2 cache, which can double the time.

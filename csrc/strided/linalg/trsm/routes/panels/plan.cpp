@@ -21,14 +21,14 @@ std::optional<Plan> make_plan(const Request& request) {
 
   // Past order 256, with enough columns to occupy the GPU, a matrix product does the bulk of the work faster.
   const int64_t limit = target.shared_bytes - 4096;
-  const bool crowded = n > 256 && columns >= 16 && blocks(columns) >= target.processors / 2;
+  const bool fills_gpu = n > 256 && columns >= 16 && blocks(columns) >= target.processors / 2;
   // With wider elements substitution is bound by arithmetic, and the product wins at lower orders too.
-  const bool heavy = width >= 8 && n > 64 && total * width >= 512 &&
-                     count(s.batch) * total * width >= int64_t{n > 128 ? 64 : 128} * 1024;
+  const bool compute_bound = width >= 8 && n > 64 && total * width >= 512 &&
+                             count(s.batch) * total * width >= int64_t{n > 128 ? 64 : 128} * 1024;
   // One block reads a large matrix slowly, and the product between two halves uses the whole GPU.
-  const bool lonely = n * width > 2048 && 4 * blocks(columns) < target.processors;
+  const bool too_few_blocks = n * width > 2048 && 4 * blocks(columns) < target.processors;
   const bool may_block = !request.forced && target.named != &blocked::kRoute;
-  if (bytes(columns) > limit || (may_block && (crowded || heavy || lonely))) return std::nullopt;
+  if (bytes(columns) > limit || (may_block && (fills_gpu || compute_bound || too_few_blocks))) return std::nullopt;
   Plan plan;
   plan.core = s;
   plan.columns = static_cast<int>(columns);

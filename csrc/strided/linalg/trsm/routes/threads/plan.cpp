@@ -54,8 +54,9 @@ std::optional<Plan> make_plan(const Request& request) {
   plan.core = s;
   const bool fusable = s.wants_gradient && request.problem.columns.size() <= 1;
   // With few systems, the threads that would form one gradient are too few for many columns.
-  const bool lonely = n <= 16 && columns >= std::max<int64_t>(64, 8 * n) && count(s.batch) <= target.processors;
-  plan.fused = fusable && !lonely && columns <= 128 && footprint(columns, 3) <= budget;
+  const bool too_few_threads =
+      n <= 16 && columns >= std::max<int64_t>(64, 8 * n) && count(s.batch) <= target.processors;
+  plan.fused = fusable && !too_few_threads && columns <= 128 && footprint(columns, 3) <= budget;
   const int64_t one = footprint(std::min(columns, budget), plan.fused ? 3 : 2);
   const auto piece = [&](int64_t sides) {
     const int64_t most = (budget - n * (n | 1)) / (sides * (n | 1)) - 1;
