@@ -148,7 +148,8 @@ void run(const Plan& plan, const Buffers& buffers, cudaStream_t stream) {
     p.x_start = p.b_start + p.b.room(plan.items);
     p.y_start = p.x_start + p.x.room(plan.items);
     const int elements = p.y_start + (plan.fused ? p.y.room(plan.items) : 0);
-    const auto kernel = plan.k_slices != 0 ? threads_kernel<T, 16, false, true>
+    // The planner slices the sum only for real types.
+    const auto kernel = plan.k_slices != 0 ? threads_kernel<T, 16, false, !kIsComplex<T>>
                         : p.n <= 4         ? threads_kernel<T, 4, false, false>
                         : p.n <= 16        ? threads_kernel<T, 16, false, false>
                                            : threads_kernel<T, 16, true, false>;
