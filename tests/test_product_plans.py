@@ -3,6 +3,7 @@
 import itertools
 import re
 
+import calibrate
 import pytest
 import torch
 from layouts import FLOATING, make, meta
@@ -93,6 +94,13 @@ def test_small_matrices_get_our_kernels(x, y):
     assert avoids("blas", *plan(meta(*x, dtype=F32), meta(*y, dtype=F32)).steps)
 
 
+def test_the_gradients_of_many_dot_products_get_our_kernels():
+    explanation = plan(meta(10**5, 1, 512, dtype=F32), meta(10**5, 512, 1, dtype=F32))
+    assert avoids("blas", explanation["dx"], explanation["dy"])
+    assert avoids("reference", explanation["out"])
+    assert explanation.copied_bytes == 0
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, F32], ids=str)
 def test_a_sum_of_a_few_terms_is_not_staged(dtype):
     explanation = plan(meta(10**5, 40, 2, dtype=dtype), meta(10**5, 2, 5, dtype=dtype))
@@ -113,6 +121,17 @@ def test_a_short_half_sum_into_odd_rows_is_not_left_to_blas(terms):
 
 def test_a_dozen_terms_are_shallow():
     assert plan(meta(10**6, 3, 12), meta(10**6, 12, 1))["out"].route == "shallow"
+
+
+def test_loads_that_meet_in_a_bank_count_against_the_shallow_route():
+    constants = calibrate.constants_of(calibrate.read_profile("hopper"))[None]
+
+    def estimate(matrix_stride):
+        x = meta(350000 * matrix_stride).as_strided((350000, 8, 16), (matrix_stride, 1, 8))
+        return calibrate.estimates("matmul.shallow", [x, meta(350000, 16, 7)], constants, "H100").item()
+
+    # Matrices that are whole cache lines apart start in one bank. Padding them adds bytes, yet lowers the estimate.
+    assert estimate(128) > estimate(136)
 
 
 def test_a_sum_over_two_axes_does_not_lead_with_a_long_one_that_scatters_its_reads():
@@ -168,7 +187,9 @@ def test_short_axes_that_blas_cannot_address_are_gathered_where_they_lie(dtype):
 def test_large_matrices_with_two_batch_axes_are_not_copied(dtype):
     x = meta(25 * 12 * 197 * 512 + 1, dtype=dtype)[1:].view(25, 12, 197, 512)
     explanation = plan(x, meta(1, 512, 12, 256, dtype=dtype).transpose(1, 2))
-    assert avoids("reference", *explanation.steps)
+    # BLAS can take both batch axes in one call only through pointer arrays.
+    assert all(avoids("blas", step) or step.detail.endswith("pointer arrays") for step in explanation.steps)
+    assert avoids("blas", explanation["dy"])  # its sum spans two axes, so BLAS would need a call for each item
     assert explanation.copied_bytes == 0
 
 

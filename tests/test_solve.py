@@ -221,20 +221,28 @@ def test_bad_input_is_named(shapes, message):
         ((64, 512, 512), (64, 512, 1), "trsv trsv outer", "batch=64 order=512 columns=1"),
         ((640, 512, 512), (640, 512, 1), "panels panels outer", "batch=640 order=512 columns=1"),
         ((10**5, 20, 20), (10**5, 20, 5), "threads threads threads", "batch=100000 order=20 columns=5"),
-        ((256, 256), (512, 256, 1), "panels panels", "batch=1 order=256 columns=512"),
+        ((256, 256), (512, 256, 1), "panels panels product", "batch=1 order=256 columns=512"),
         ((16, 8, 8), (16, 8, 10**6), "threads grid_stride grid_stride", "batch=16 order=8 columns=1000000"),
         ((8, 20, 20), (10**5, 8, 20, 1), "subwarp subwarp subwarp", "batch=8 order=20 columns=100000"),
-        ((2, 24, 24), (2, 24, 100), "panels panels", "batch=2 order=24 columns=100"),
-        ((4096, 4096), (4096, 4096), "blocked blocked", "batch=1 order=4096 columns=4096"),
+        ((2, 24, 24), (2, 24, 100), "panels panels product", "batch=2 order=24 columns=100"),
+        ((4096, 4096), (4096, 4096), "blocked blocked product", "batch=1 order=4096 columns=4096"),
     ],
 )
 def test_routes(a, b, routes, detail):
     plan = torchops.explain(
         "solve_triangular", meta(*a, dtype=torch.float32), meta(*b, dtype=torch.float32), upper=False, quiet=True
     )
-    by_rule = [plan[result].route for result in ("out", "db", "da") if " k=" not in plan[result].detail]
-    assert by_rule == routes.split()
+    # A rule says whether dA is a matrix product. Which fast route then takes it is up to the estimates.
+    steps = [plan[result] for result in ("out", "db", "da")]
+    assert ["product" if " k=" in step.detail else step.route for step in steps] == routes.split()
+    assert all(step.route != "reference" for step in plan.steps)
     assert (plan["out"].detail, plan.copied_bytes) == (detail, 0)
+
+
+def test_a_large_dense_matrix_gradient_is_left_to_blas():
+    a = meta(4096, 4096, dtype=torch.float32)
+    steps = torchops.explain("solve_triangular", a, a, upper=False, quiet=True).steps
+    assert {step.route for step in steps if step.result == "da"} == {"blas"}
 
 
 @pytest.mark.parametrize("upper", [False, True])
