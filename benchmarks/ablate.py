@@ -15,10 +15,10 @@ import torch
 
 import torchops
 from torchops._library import ops
-from torchops._measure import Step, table, training_step
 from torchops.bench.sweep import random_workloads
 from torchops.bench.timing import in_turns
 from torchops.bench.workloads import WORKLOADS, Workload
+from torchops.diagnostics.measure import Step, table, training_step
 
 
 def changed_by(workload: Workload, settings: list[str]) -> dict[str, bool]:

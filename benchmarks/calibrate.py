@@ -22,12 +22,12 @@ import torch
 from torch import Tensor
 
 import torchops
-from torchops._explain import _listening
 from torchops._library import ops
-from torchops._routes import route_names
 from torchops.bench.sweep import random_workloads
 from torchops.bench.timing import in_turns
 from torchops.bench.workloads import Workload
+from torchops.diagnostics.explain import recording
+from torchops.diagnostics.routes import route_names
 
 PROFILES = Path(__file__).parents[1] / "csrc/strided/profiles"
 VALUE = re.compile(r"(?<== )-?\d[\d.e+-]*")
@@ -37,7 +37,7 @@ SCATTER, DRIFT = 0.15, 0.1
 
 
 def architecture_of(gpu: str) -> str:
-    with _listening(gpu):
+    with recording(gpu):
         name: str = ops._architecture()
     return name
 
@@ -75,7 +75,7 @@ def is_backward(route: str) -> bool:
 
 
 def estimates(route: str, operands: list[Tensor], trials: Tensor, gpu: str) -> Tensor:
-    with torchops.routes(route), _listening(gpu):
+    with torchops.routes(route), recording(gpu):
         times: Tensor = ops._estimates(*operands, is_backward(route), trials)
     return times
 

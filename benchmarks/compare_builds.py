@@ -39,7 +39,7 @@ def _families(sweep: int | None, seed: int) -> dict[str, str]:
 @lru_cache(maxsize=1)
 def _step(name: str, sweep: int | None, seed: int) -> Callable[[], Any]:
     import torchops
-    from torchops._measure import training_step
+    from torchops.diagnostics.measure import training_step
 
     torch.manual_seed(0)
     workload = _workloads(sweep, seed)[name]
@@ -48,8 +48,8 @@ def _step(name: str, sweep: int | None, seed: int) -> Callable[[], Any]:
 
 
 def _microseconds(name: str, sweep: int | None, seed: int) -> float:
-    from torchops._measure import wall_seconds
     from torchops.bench.timing import microseconds
+    from torchops.diagnostics.measure import wall_seconds
 
     step = _step(name, sweep, seed)
     return microseconds(step, 3) if torch.cuda.is_available() else 1e6 * wall_seconds(step, 1)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import torchops
-from torchops._measure import training_step, wall_seconds
 from torchops.bench import workloads as w
 from torchops.bench.timing import STOCK, microseconds
+from torchops.diagnostics.measure import training_step, wall_seconds
 
 CPU_WORKLOADS = [
     w.product("matmul plain", (512, 512), (512, 512), w.F32),

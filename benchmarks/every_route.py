@@ -17,12 +17,12 @@ import torch.distributed as dist
 
 import torchops
 import torchops.distributed
-from torchops._explain import Explanation
-from torchops._measure import training_step
-from torchops._routes import route_names
 from torchops.bench import workloads as w
 from torchops.bench.sweep import LAYOUTS
 from torchops.bench.timing import STOCK, TOLERANCE
+from torchops.diagnostics.explain import Explanation
+from torchops.diagnostics.measure import is_differentiable, training_step
+from torchops.diagnostics.routes import route_names
 
 PRODUCTS = [
     ((301, 3, 3), (301, 3, 3)),
@@ -87,6 +87,8 @@ SOLVES = [
     ((300, 300), (300, 1100)),
 ]
 FACTORED = [(701, 3), (301, 7), (19, 16), (290, 27), (9, 40), (3, 100), (2, 150)]
+SCORED = [((9, 1, 32, 64), (1, 5, 180, 64)), ((150, 72), (3, 500, 72)), ((70, 16), (40001, 16))]
+LOSSES = [(300, 64, 1000), (70, 40, 131), (513, 8, 9), (40, 16, 70001)]
 WIDE = [w.F32, w.F64, torch.complex64, torch.complex128]
 
 
@@ -104,6 +106,11 @@ def _problems(family: str) -> Iterator[w.Workload]:
             yield w.reduction(f"{dtype} {op} {shape} over {dim}", op, shape, dim, dtype)
     if family == "solve":
         yield from (w.solve(f"{dtype} {a} \\ {b}", a, b, dtype) for (a, b), dtype in itertools.product(SOLVES, WIDE))
+    if family == "matmul_max":
+        for (a, b), dtype in itertools.product(SCORED, (w.BF16, torch.float16, w.F32)):
+            yield w.best_match(f"{dtype} best of {a} and {b}", a, b, dtype)
+    if family == "loss":
+        yield from (w.token_loss(f"loss of {sizes}", *sizes) for sizes in LOSSES)
     if family == "factor":
         for (batch, n), dtype in itertools.product(FACTORED, WIDE):
             name = f"{dtype} {batch} of order {n}"
@@ -115,7 +122,8 @@ def _problems(family: str) -> Iterator[w.Workload]:
 def _laid_out(problem: w.Workload, layout: str) -> w.Workload:
     def inputs(device: str) -> list[torch.Tensor]:
         # Whole numbers give an extremum many ties.
-        return [LAYOUTS[layout](t.round() if problem.family == "reduce" else t) for t in problem.inputs(device)]
+        given = [t.round() if problem.family == "reduce" else t for t in problem.inputs(device)]
+        return [LAYOUTS[layout](t) if is_differentiable(t) else t for t in given]
 
     return replace(problem, name=f"{problem.name} {layout}", inputs=inputs)
 
@@ -127,6 +135,8 @@ def takes(route: str, plan: Explanation) -> bool:
         return fused and plan["dy"].route == name
     if family == "solve_grad":
         return not fused and (" k=" in plan["da"].detail if name == "product" else plan["da"].route == name)
+    if route == "matmul_max.chunks":  # whose steps are products and reductions
+        return plan.forward[0].route != "fused"
     if route == "factor.blocked":  # whose steps include solves, which have a route of that name too
         return any(step.route == name and "columns=" not in step.detail for step in plan.steps)
     steps = plan.forward if fused and family == "matmul" else plan.steps
@@ -146,7 +156,7 @@ def cases(route: str, device: str) -> Iterator[tuple[w.Workload, Explanation]]:
 
 def check(route: str, case: w.Workload, device: str, tolerance: float | None = None) -> None:
     inputs = case.inputs(device)
-    wide = [t.to(torch.promote_types(t.dtype, w.F64)) for t in inputs]
+    wide = [t.to(torch.promote_types(t.dtype, w.F64)) if is_differentiable(t) else t for t in inputs]
     grad = torch.randn_like(case.call(STOCK, *wide)).to(inputs[0].dtype)
     expected = training_step(partial(case.call, STOCK), wide, grad.to(wide[0].dtype))()
     with torchops.routes(route):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import torchops
-from torchops._measure import Step, wall_seconds
+from torchops.diagnostics.measure import Step, wall_seconds
 
 cuda = torch.cuda.is_available()
 if cuda:

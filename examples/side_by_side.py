@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import torchops
-from torchops._measure import peak_bytes, wall_seconds
+from torchops.diagnostics.measure import peak_bytes, wall_seconds
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"

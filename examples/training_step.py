@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import torchops
-from torchops._measure import peak_bytes, wall_seconds
+from torchops.diagnostics.measure import peak_bytes, wall_seconds
 
 cuda = torch.cuda.is_available()
 device, dtype = ("cuda", torch.bfloat16) if cuda else ("cpu", torch.float32)

@@ -1,8 +1,11 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import torchops
+from torchops.switch.swaps import Trial
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
@@ -48,6 +51,26 @@ def either_route(request, device):
     """Each device with the planner's choice and with the reference route."""
     with torchops.routes(request.param):
         yield device
+
+
+@pytest.fixture
+def gpu_rules(device):
+    """Each device, with the switch's rules for a GPU."""
+    with torchops.routes("cuda_plans") if device == "cpu" else nullcontext():
+        yield device
+
+
+@pytest.fixture
+def any_gain(monkeypatch):
+    """The compiled switch takes whatever is safe, however little it gains, so small tensors reach our operators."""
+    judge = Trial.judge
+
+    def taking(*args, **kwargs):
+        swap = judge(*args, **kwargs)
+        swap.taken |= swap.reason.startswith(("nothing to gain", "it would take more memory"))
+        return swap
+
+    monkeypatch.setattr(Trial, "judge", taking)
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 import torchops
-from torchops import _run
 from torchops._library import BUILD, ops
 from torchops.bench import command as bench
+from torchops.diagnostics import run as runner
 
 
 def _info(_: argparse.Namespace) -> int:
@@ -41,8 +41,8 @@ def main() -> int:
     commands.add_parser("info", help="print what a bug report needs").set_defaults(command=_info)
 
     run = commands.add_parser("run", help="run a script under the override, then list what was rerouted")
-    _run.add_arguments(run)
-    run.set_defaults(command=_run.run)
+    runner.add_arguments(run)
+    run.set_defaults(command=runner.run)
 
     timing = commands.add_parser("bench", help="time the published workloads on this GPU")
     bench.add_arguments(timing)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from torchops._compat import tag_caches
+
 _REBUILD = "pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir <torchops source>"
 
 
@@ -32,3 +34,6 @@ BUILD = _load(Path(__file__).parent)
 ops = torch.ops.torchops
 # For the kernels that are written in Python.
 fragment = torch.library.Library("torchops", "FRAGMENT")
+# A graph that calls an operator by name holds this build's backward, so no other build may get it from a cache.
+fragment.impl("_note_tracing", lambda: tag_caches(f"torchops {BUILD['id']}"), "CompositeExplicitAutograd")
+MEAN_GRADIENT_IS_DENSE, _ = ops._probe_gradients()

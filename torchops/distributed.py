@@ -5,10 +5,10 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchops._compat import global_ranks, keep_in_compiled_graphs
 from torchops._library import fragment, ops
 
 _reduce = ops.reduce.default
@@ -16,14 +16,14 @@ _reduce = ops.reduce.default
 
 def _rank_in_group(group_name: Any, global_rank: int) -> int:
     """-1 for a rank that is not a member."""
-    ranks = dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(group_name))
+    ranks = global_ranks(group_name)
     return ranks.index(global_rank) if global_rank in ranks else -1
 
 
 fragment.impl("_rank_in_group", _rank_in_group, "CompositeExplicitAutograd")
 # Without an effect, torch.compile drops a call whose result is unused, and the other ranks then wait for ever.
 for _name in ("torchops::reduce", "torchops::reduce_grad"):
-    fragment._register_effectful_op(_name, torch._library.effects.EffectType.ORDERED)
+    keep_in_compiled_graphs(fragment, _name)
 
 _OPS = (
     ("sum", dist.ReduceOp.SUM),

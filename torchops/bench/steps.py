@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._difference import difference
-from torchops._measure import Step, wall_seconds
-from torchops._override import override
 from torchops.bench.models import EAGER_ONLY, MODELS
+from torchops.diagnostics.difference import difference
+from torchops.diagnostics.measure import Step, wall_seconds
+from torchops.switch.scopes import override
 
 MODES = ("eager", "compiled")
 

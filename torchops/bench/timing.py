@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 import torchops
-from torchops._fused import stock_linear_cross_entropy
-from torchops._measure import Step, is_differentiable, peak_bytes, training_step
 from torchops.bench.peers import peer_of
 from torchops.bench.workloads import Workload
+from torchops.diagnostics.measure import Step, is_differentiable, peak_bytes, training_step
+from torchops.ops.declaration import OPERATORS
 
 # Today's workaround for a broadcast product: einsum folds the broadcast axes where matmul expands them.
 EINSUM = SimpleNamespace(matmul=partial(torch.einsum, "...mk,...kn->...mn"))
@@ -28,13 +28,7 @@ def _best_scores(x: Tensor, y: Tensor, *, mask: Tensor | None = None) -> Any:
     return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).max(-1)
 
 
-STOCK = SimpleNamespace(
-    matmul_max=_best_scores,
-    linear_cross_entropy=stock_linear_cross_entropy,
-    **{op: getattr(torch.linalg, op) for op in ("solve_triangular", "cholesky_ex", "inv_ex", "solve_ex")},
-    **{op: getattr(torch, op) for op in ("matmul", "addmm", "baddbmm", "einsum", "cholesky_solve")},
-    **{op: getattr(torch, op) for op in ("sum", "mean", "amax", "amin", "max", "min", "nansum", "logsumexp")},
-)
+STOCK = SimpleNamespace(**{name: operator.stock for name, operator in OPERATORS.items()} | {"matmul_max": _best_scores})
 TOLERANCE = {
     torch.bfloat16: 1e-2,
     torch.float16: 2e-3,

@@ -1,5 +1,7 @@
 #include "ops/distributed/group.h"
 
+#include <Python.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
@@ -17,9 +19,17 @@ int64_t rank_in_group(std::string_view name, int64_t global_rank) {
 }
 
 template <class Collective, class Options>
-void run(c10d::ProcessGroup& group, Collective collective, const at::Tensor& buffer, Options options) {
+void run_collective(c10d::ProcessGroup& group, Collective collective, const at::Tensor& buffer, Options options) {
   std::vector<at::Tensor> buffers{buffer};
   options.asyncOp = false;
+  // Compiled autograd calls a backward with the GIL held. Gloo's threads need that to free a tensor, and hold the lock
+  // of their queue meanwhile, so even starting a collective can wait for them.
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  PyThreadState* thread = PyEval_SaveThread();
+  const auto restore = c10::make_scope_exit([&] {
+    PyEval_RestoreThread(thread);
+    PyGILState_Release(gil);
+  });
   if (const auto work = (group.*collective)(buffers, options)) work->wait();
 }
 
@@ -44,19 +54,19 @@ void Group::reduce(const at::Tensor& buffer, c10d::ReduceOp::RedOpType op) const
   c10d::ReduceOptions options;
   options.reduceOp = op;
   options.rootRank = root_;
-  run(*group_, &c10d::ProcessGroup::reduce, buffer, options);
+  run_collective(*group_, &c10d::ProcessGroup::reduce, buffer, options);
 }
 
 void Group::all_reduce(const at::Tensor& buffer, c10d::ReduceOp::RedOpType op) const {
   c10d::AllreduceOptions options;
   options.reduceOp = op;
-  run(*group_, &c10d::ProcessGroup::allreduce, buffer, options);
+  run_collective(*group_, &c10d::ProcessGroup::allreduce, buffer, options);
 }
 
 void Group::broadcast(const at::Tensor& buffer) const {
   c10d::BroadcastOptions options;
   options.rootRank = root_;
-  run(*group_, &c10d::ProcessGroup::broadcast, buffer, options);
+  run_collective(*group_, &c10d::ProcessGroup::broadcast, buffer, options);
 }
 
 // Its kernel is in torchops/distributed.py.

@@ -3,14 +3,9 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 
-#include "ops/support/planning.h"
-#include "strided/reduce/keys.h"
-
-#ifdef TORCHOPS_CUDA
-#include <c10/cuda/CUDAGuard.h>
-
+#include "ops/runtime/schedule.h"
 #include "strided/reduce/kernels.h"
-#endif
+#include "strided/reduce/keys.h"
 
 namespace torchops {
 namespace {
@@ -25,10 +20,9 @@ void flip_as(const at::Tensor& from, const at::Tensor& to, int nan_sign) {
     });
   }
   target_for(from);  // raises in a CPU-only build
-#ifdef TORCHOPS_CUDA
-  const c10::cuda::CUDAGuard guard(from.device());
-  strided::reduce::flip_keys(source, destination, from.numel(), nan_sign, c10::cuda::getCurrentCUDAStream());
-#endif
+  if constexpr (kHasCuda)
+    issue(from,
+          [&](Stream stream) { strided::reduce::flip_keys(source, destination, from.numel(), nan_sign, stream); });
 }
 
 }  // namespace

@@ -10,53 +10,54 @@ namespace {
 
 using c10d::ReduceOp;
 
-enum class Rule : uint8_t { sum, avg, max, min, prod };
+enum class Combiner : uint8_t { sum, avg, max, min, prod };
 
 // Everything that can be checked without the group, which a traced call does not have.
-Rule checked_rule(const char* op, std::string_view name, const char* argument, const Tensor& t) {
+Combiner checked_combiner(const char* op, std::string_view name, const char* argument, const Tensor& t) {
   constexpr std::string_view kNames[] = {"sum", "avg", "max", "min", "prod"};
   const auto* found = std::find(std::begin(kNames), std::end(kNames), name);
   TORCH_CHECK_VALUE(found != std::end(kNames), "torchops.", op, ": op must be sum, avg, max, min or prod, but got '",
                     name, "'");
-  const auto rule = static_cast<Rule>(found - std::begin(kNames));
+  const auto combiner = static_cast<Combiner>(found - std::begin(kNames));
   constexpr at::ScalarType kTypes[] = {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kChar,
                                        at::kByte, at::kInt,      at::kLong,  at::kBool};
   TORCH_CHECK(std::count(std::begin(kTypes), std::end(kTypes), t.scalar_type()) != 0, "torchops.", op, ": ", argument,
               " must be float16, bfloat16, float32, float64, int8, uint8, int32, int64 or bool, but it is ",
               t.scalar_type());
-  TORCH_CHECK(rule != Rule::avg || t.scalar_type() != at::kBool, "torchops.", op, ": bool has no avg");
+  TORCH_CHECK(combiner != Combiner::avg || t.scalar_type() != at::kBool, "torchops.", op, ": bool has no avg");
   TORCH_SYM_CHECK(t.sym_numel().sym_ne(0), "torchops.", op, ": ", argument, " ", t.sym_sizes(), " is empty");
-  return rule;
+  return combiner;
 }
 
 Tensor fresh(const Tensor& t, at::ScalarType type) { return at::empty(t.sizes(), t.options().dtype(type)).copy_(t); }
 
 // The maximum or minimum over ranks, NaN if any rank has one. Both back ends can drop a NaN from a floating
 // maximum, so the values travel as integers. A rank that does not get the result gets zeros.
-Tensor floating_extremum(const Tensor& x, Rule rule, const Group& group, bool everywhere) {
+Tensor floating_extremum(const Tensor& x, Combiner combiner, const Group& group, bool everywhere) {
   const at::ScalarType wide = at::toOpMathType(x.scalar_type());
   const Tensor values = at::empty(x.sizes(), x.options().dtype(wide));
-  flip_keys(wide == x.scalar_type() && x.is_contiguous() ? x : values.copy_(x), values, rule == Rule::max ? 1 : -1);
+  flip_keys(wide == x.scalar_type() && x.is_contiguous() ? x : values.copy_(x), values,
+            combiner == Combiner::max ? 1 : -1);
   const Tensor keys = values.view(wide == at::kFloat ? at::kInt : at::kLong);
-  const auto op = rule == Rule::max ? ReduceOp::MAX : ReduceOp::MIN;
+  const auto op = combiner == Combiner::max ? ReduceOp::MAX : ReduceOp::MIN;
   everywhere ? group.all_reduce(keys, op) : group.reduce(keys, op);
   everywhere || group.is_root() ? flip_keys(values, values, 0) : void(values.zero_());
   return values.to(x.scalar_type());
 }
 
-Tensor reduce_to_root(const Tensor& x, Rule rule, const Group& group) {
+Tensor reduce_to_root(const Tensor& x, Combiner combiner, const Group& group) {
   const at::ScalarType type = x.scalar_type();
-  const bool is_extremum = rule == Rule::max || rule == Rule::min;
-  if (is_extremum && x.is_floating_point()) return floating_extremum(x, rule, group, /*everywhere=*/false);
+  const bool is_extremum = combiner == Combiner::max || combiner == Combiner::min;
+  if (is_extremum && x.is_floating_point()) return floating_extremum(x, combiner, group, /*everywhere=*/false);
 
   constexpr ReduceOp::RedOpType kOps[] = {ReduceOp::SUM, ReduceOp::SUM, ReduceOp::MAX, ReduceOp::MIN,
                                           ReduceOp::PRODUCT};
-  ReduceOp::RedOpType op = kOps[static_cast<int>(rule)];
+  ReduceOp::RedOpType op = kOps[static_cast<int>(combiner)];
   at::ScalarType wire = type;
   if (type == at::kBool) {
-    op = rule == Rule::sum || rule == Rule::max ? ReduceOp::MAX : ReduceOp::MIN;
+    op = combiner == Combiner::sum || combiner == Combiner::max ? ReduceOp::MAX : ReduceOp::MIN;
     wire = at::kByte;
-  } else if (rule == Rule::avg) {
+  } else if (combiner == Combiner::avg) {
     wire = x.is_floating_point() ? at::toOpMathType(type) : at::kLong;
   } else if (group.size() > 2) {
     // Between two ranks a half type is rounded only once anyway.
@@ -67,15 +68,15 @@ Tensor reduce_to_root(const Tensor& x, Rule rule, const Group& group) {
   const Tensor buffer = sends_x ? x : fresh(x, wire);
   group.reduce(buffer, op);
   if (!group.is_root()) return sends_x || wire != type ? at::zeros(x.sizes(), x.options()) : buffer.zero_();
-  if (rule == Rule::avg)
+  if (combiner == Combiner::avg)
     buffer.div_(group.size(), x.is_floating_point() ? std::nullopt : std::optional<std::string_view>("trunc"));
   return buffer.to(type);
 }
 
 // Two collectives: one for the result, and one for the number of ties together with the root's gradient. Within a
 // rank it is the rule of torchops' own max, over an axis of length one.
-Tensor extremum_gradient(const Tensor& x, const Tensor& g, Rule rule, const Group& group) {
-  const Tensor out = floating_extremum(x, rule, group, /*everywhere=*/true);
+Tensor extremum_gradient(const Tensor& x, const Tensor& g, Combiner combiner, const Group& group) {
+  const Tensor out = floating_extremum(x, combiner, group, /*everywhere=*/true);
   const Tensor column = x.reshape({-1, 1});
   const Dims last("reduce_grad", {1}, column.sym_sizes(), /*keepdim=*/false);
   const auto where_tied = [&](const Tensor& value) {
@@ -134,42 +135,49 @@ Tensor product_gradient(const Tensor& x, const Tensor& g, const Group& group) {
       false, "torchops.reduce takes plain strided tensors, and does not support torch.func or forward-mode AD");
 }
 
-struct Reduce {
+bool is_linear(std::string_view op) { return op == "sum" || op == "avg"; }
+
+struct Reduce : Operator, Collective {
   static constexpr const char* name = "reduce";
+  static constexpr const char* schema = "(Tensor x, int root, str op, str group_name) -> Tensor";
   static Tensor kernel(const Tensor& x, int64_t root, std::string_view op, std::string_view group_name) {
-    const Rule rule = checked_rule(name, op, "x", x);
+    const Combiner combiner = checked_combiner(name, op, "x", x);
     if (x.is_meta()) return at::empty_symint(x.sym_sizes(), x.options());
-    return reduce_to_root(x, rule, Group(name, group_name, root));
+    return reduce_to_root(x, combiner, Group(name, group_name, root));
   }
   static Tensor stock(const Tensor& /*x*/, int64_t /*root*/, std::string_view /*op*/, std::string_view /*group*/) {
     refuse_transforms();
   }
-  static Tensor record(const Tensor& x, int64_t root, std::string_view op, std::string_view group_name);
+  static auto saved(const Tensor& /*out*/, const Tensor& x, int64_t root, std::string_view op, std::string_view group) {
+    return std::tuple(only_if(!is_linear(op), x), geometry_of(x), root, std::string(op), std::string(group));
+  }
+  static Tensor backward(const Backprop& back, const Tensor& x, const Geometry& input, int64_t root,
+                         const std::string& op, const std::string& group);
 };
 
-bool is_linear(std::string_view op) { return op == "sum" || op == "avg"; }
-
-struct ReduceGrad {
+struct ReduceGrad : Operator, Collective {
   static constexpr const char* name = "reduce_grad";
+  static constexpr const char* schema = "(Tensor? x, Tensor out_grad, int root, str op, str group_name) -> Tensor";
   static Tensor kernel(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op,
                        std::string_view group_name) {
-    const Rule rule = checked_rule(name, op, "out_grad", g);
+    const Combiner combiner = checked_combiner(name, op, "out_grad", g);
     TORCH_CHECK(g.is_floating_point(), "torchops.reduce_grad: out_grad must be floating, but it is ", g.scalar_type());
     TORCH_CHECK(x || is_linear(op), "torchops.reduce_grad: the gradient of ", op, " needs x");
     if (x) {
       check_alike(name, "out_grad", g, "x", *x);
       check_sizes(name, "out_grad", g, "x", x->sym_sizes());
     }
-    const Tensor dx =
-        g.is_meta() ? at::empty_symint(g.sym_sizes(), g.options()) : compute(x, g, rule, Group(name, group_name, root));
+    const Tensor dx = g.is_meta() ? at::empty_symint(g.sym_sizes(), g.options())
+                                  : compute(x, g, combiner, Group(name, group_name, root));
     return x ? with_strides(dx, dense_strides(*x)) : dx;
   }
 
-  static Tensor compute(const OptionalTensor& x, const Tensor& g, Rule rule, const Group& group) {
-    if (rule == Rule::prod) return product_gradient(*x, g, group);
-    if (rule == Rule::max || rule == Rule::min) return extremum_gradient(*x, g, rule, group);
-    Tensor dx = at::empty(g.sizes(), g.options());
-    if (group.is_root()) rule == Rule::avg ? dx.copy_(g).div_(group.size()) : dx.copy_(g);
+  static Tensor compute(const OptionalTensor& x, const Tensor& g, Combiner combiner, const Group& group) {
+    if (combiner == Combiner::prod) return product_gradient(*x, g, group);
+    if (combiner == Combiner::max || combiner == Combiner::min) return extremum_gradient(*x, g, combiner, group);
+    // The fake back end's broadcast writes nothing.
+    Tensor dx = group.is_root() ? fresh(g, g.scalar_type()) : at::zeros(g.sizes(), g.options());
+    if (group.is_root() && combiner == Combiner::avg) dx.div_(group.size());
     group.broadcast(dx);
     return dx;
   }
@@ -178,73 +186,28 @@ struct ReduceGrad {
                       std::string_view /*group*/) {
     refuse_transforms();
   }
-  static Tensor record(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op,
-                       std::string_view group_name);
-};
 
-// The arguments that both Functions keep. They let autograd turn a missing gradient into zeros, because every rank has
-// to join the backward's collectives.
-struct Call {
-  int64_t root;
-  std::string op, group;
-
-  void save(AutogradContext* ctx) const {
-    ctx->saved_data["root"] = root;
-    ctx->saved_data["op"] = op;
-    ctx->saved_data["group"] = group;
+  static auto saved(const Tensor& /*dx*/, const OptionalTensor& x, const Tensor& /*g*/, int64_t root,
+                    std::string_view op, std::string_view group) {
+    return std::tuple(x.value_or(Tensor()), root, std::string(op), std::string(group));
   }
-  static Call load(AutogradContext* ctx) {
-    return {ctx->saved_data["root"].toInt(), ctx->saved_data["op"].toStringRef(),
-            ctx->saved_data["group"].toStringRef()};
+
+  static Pair backward(const Backprop& back, const Tensor& x, int64_t root, const std::string& op,
+                       const std::string& group) {
+    TORCH_CHECK_NOT_IMPLEMENTED(op != "prod", "torchops.reduce has no second derivative for prod");
+    if (is_linear(op)) return {Tensor(), call<Reduce>(back[0], root, op, group)};
+    const Tensor shares = call<ReduceGrad>(OptionalTensor(x.detach()), at::ones_like(x), root, op, group);
+    return {Tensor(), call<Reduce>(back[0].mul(shares), root, std::string_view("sum"), group)};
   }
 };
 
-struct ReduceFunction : torch::autograd::Function<ReduceFunction> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& x, const Call& c) {
-    c.save(ctx);
-    blueprint_of(x).save(ctx, "x");
-    ctx->save_for_backward({is_linear(c.op) ? Tensor() : x});
-    return call_below_autograd<Reduce>(x, c.root, c.op, c.group);
-  }
-
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const Call c = Call::load(ctx);
-    const Tensor dx = call<ReduceGrad>(if_defined(saved_tensors(ctx)[0]), grads[0], c.root, c.op, c.group);
-    return {with_strides(dx, Blueprint::load(ctx, "x").strides), Tensor()};
-  }
-};
-
-struct ReduceGradFunction : torch::autograd::Function<ReduceGradFunction> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& g, const OptionalTensor& x, const Call& c) {
-    c.save(ctx);
-    ctx->save_for_backward({x.value_or(Tensor())});
-    return call_below_autograd<ReduceGrad>(x, g, c.root, c.op, c.group);
-  }
-
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const Call c = Call::load(ctx);
-    TORCH_CHECK_NOT_IMPLEMENTED(c.op != "prod", "torchops.reduce has no second derivative for prod");
-    if (is_linear(c.op)) return {call<Reduce>(grads[0], c.root, c.op, c.group), Tensor(), Tensor()};
-    const Tensor x = saved_tensors(ctx)[0].detach();
-    const Tensor shares = call<ReduceGrad>(OptionalTensor(x), at::ones_like(x), c.root, c.op, c.group);
-    return {call<Reduce>(grads[0].mul(shares), c.root, std::string_view("sum"), c.group), Tensor(), Tensor()};
-  }
-};
-
-Tensor Reduce::record(const Tensor& x, int64_t root, std::string_view op, std::string_view group_name) {
-  return ReduceFunction::apply(x, Call{root, std::string(op), std::string(group_name)});
-}
-
-Tensor ReduceGrad::record(const OptionalTensor& x, const Tensor& g, int64_t root, std::string_view op,
-                          std::string_view group_name) {
-  return ReduceGradFunction::apply(g, x, Call{root, std::string(op), std::string(group_name)});
+Tensor Reduce::backward(const Backprop& back, const Tensor& x, const Geometry& input, int64_t root,
+                        const std::string& op, const std::string& group) {
+  return with_strides(call<ReduceGrad>(if_defined(x), back[0], root, op, group), input.strides);
 }
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define<Reduce>(library, "(Tensor x, int root, str op, str group_name) -> Tensor");
-  define<ReduceGrad>(library, "(Tensor? x, Tensor out_grad, int root, str op, str group_name) -> Tensor");
-}
+TORCH_LIBRARY_FRAGMENT(torchops, library) { define<Reduce, ReduceGrad>(library); }
 
 }  // namespace torchops

@@ -2,14 +2,14 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include "ops/support/autocast.h"
-#include "ops/support/planning.h"
-
 namespace torchops {
 namespace {
 
-struct Contraction {
+struct Contraction : Operator {
   static constexpr const char* name = "_contract";
+  static constexpr const char* schema =
+      "(Tensor x, Tensor y, SymInt[] sizes, SymInt[] strides, bool exact=False) -> Tensor";
+  static constexpr bool reads_lazy_views = true;
 
   static void check(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides) {
     check_alike(name, "x", x, "y", y);
@@ -40,16 +40,20 @@ struct Contraction {
   }
 
   static Tensor record(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact) {
-    return record_contraction(x, y, {blueprint_of(x), blueprint_of(y), {sizes.vec(), strides.vec()}}, exact);
+    return record_contraction(x, y, {geometry_of(x), geometry_of(y), {sizes.vec(), strides.vec()}}, exact);
   }
 };
 
 // Both gradients at once, so that one packed copy of the incoming gradient can serve them. It is not differentiable.
-struct BothGradients {
+struct ContractionGrad : Operator {
   static constexpr const char* name = "_contract_grad";
+  static constexpr const char* schema =
+      "(Tensor x, Tensor y, Tensor out_grad, SymInt[] dx_strides, SymInt[] dy_strides, bool exact) -> (Tensor, Tensor)";
+  static constexpr Autograd autograd = Autograd::none;
+  static constexpr bool reads_lazy_views = true;
 
-  static std::tuple<Tensor, Tensor> kernel(const Tensor& x, const Tensor& y, const Tensor& g, Sizes dx_strides,
-                                           Sizes dy_strides, bool exact) {
+  static Pair kernel(const Tensor& x, const Tensor& y, const Tensor& g, Sizes dx_strides, Sizes dy_strides,
+                     bool exact) {
     Contraction::check(g, y, x.sym_sizes(), dx_strides);
     Contraction::check(x, g, y.sym_sizes(), dy_strides);
     // A compiled graph calls this directly, and the products write through views that autograd must not see.
@@ -63,52 +67,27 @@ struct BothGradients {
   }
 };
 
-struct ContractionFunction : torch::autograd::Function<ContractionFunction> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& y, const std::array<Blueprint, 3>& layouts,
-                        bool exact) {
-    const auto& [dx, dy, result] = layouts;
-    Tensor out = call_below_autograd<Contraction>(x, y, Sizes(result.sizes), Sizes(result.strides), exact);
-    ctx->set_materialize_grads(false);
-    ctx->save_for_backward({y.requires_grad() ? x : Tensor(), x.requires_grad() ? y : Tensor()});
-    dx.save(ctx, "x");
-    dy.save(ctx, "y");
-    ctx->saved_data["exact"] = exact;
-    return out;
+struct ContractionDerivative {
+  static Tensor forward(const Tensor& x, const Tensor& y, const std::array<Geometry, 3>& layouts, bool exact) {
+    return call_below_autograd<Contraction>(x, y, Sizes(layouts[2].sizes), Sizes(layouts[2].strides), exact);
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    if (!grads[0].defined()) return variable_list(4);
-    const variable_list operands = saved_operands(ctx);
-    const bool exact = ctx->saved_data["exact"].toBool();
-    const Tensor g = strided_gradient(grads[0]);
-    const std::array layouts{Blueprint::load(ctx, "x"), Blueprint::load(ctx, "y")};
-    for (const size_t own : {0, 1}) {
-      if (ctx->needs_input_grad(own))
-        check_sizes(Contraction::name, "a saved operand", operands[1 - own], "the forward's", layouts[1 - own].sizes);
-    }
-    const Tensor& x = operands[0];
-    const Tensor& y = operands[1];
-    if (ctx->needs_input_grad(0) && ctx->needs_input_grad(1) && !needs_graph(x, y, g) && !is_transformed(x, y, g) &&
-        !any_tensor(is_foreign, x, y, g)) {
-      const auto [dx, dy] =
-          call_below_autograd<BothGradients>(x, y, g, Sizes(layouts[0].strides), Sizes(layouts[1].strides), exact);
-      return {dx, dy, Tensor(), Tensor()};
-    }
-    const auto gradient = [&](size_t own, const char* result) -> Tensor {
-      if (!ctx->needs_input_grad(own)) return {};
-      const auto& [sizes, strides] = layouts[own];
-      const Tensor factor = operands[1 - own].conj();
-      if (explaining())
-        return Contraction::named(g, factor, sizes, strides, exact, {"out_grad", own == 0 ? "y" : "x", result});
-      return contraction(g, factor, sizes, strides, exact);
-    };
-    return {gradient(0, "dx"), gradient(1, "dy"), Tensor(), Tensor()};
+  static auto saved(const Tensor& /*out*/, const Tensor& x, const Tensor& y, const std::array<Geometry, 3>& layouts,
+                    bool exact) {
+    return std::tuple(only_if(y.requires_grad(), x), only_if(x.requires_grad(), y), layouts[0], layouts[1], exact);
+  }
+
+  static Pair backward(const Backprop& back, const Tensor& x, const Tensor& y, const Geometry& dx, const Geometry& dy,
+                       bool exact) {
+    if (back.wants(0)) check_sizes(Contraction::name, "a saved operand", y, "the forward's", dy.sizes);
+    if (back.wants(1)) check_sizes(Contraction::name, "a saved operand", x, "the forward's", dx.sizes);
+    return contraction_gradients(only_if(back.wants(1), x), only_if(back.wants(0), y), back[0], dx, dy, exact);
   }
 };
 
 // On the CPU, torch's einsum is cast only where it reaches bmm.
 Tensor autocast_contraction(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact) {
-  if (!exact) return Autocast<Contraction, at::kCPU>::kernel(x, y, sizes, strides, exact);
+  if (!exact) return wiring::Kernels<Contraction>::autocast<at::kCPU>(x, y, sizes, strides, exact);
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCPU);
   return contraction(x, y, sizes, strides, exact);
 }
@@ -119,17 +98,26 @@ Tensor contraction(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides,
   return call<Contraction>(x, y, sizes, strides, exact);
 }
 
-Tensor record_contraction(const Tensor& x, const Tensor& y, const std::array<Blueprint, 3>& dx_dy_result, bool exact) {
-  return ContractionFunction::apply(x, y, dx_dy_result, exact);
+Tensor record_contraction(const Tensor& x, const Tensor& y, const std::array<Geometry, 3>& dx_dy_result, bool exact) {
+  return call_with_autograd<ContractionDerivative>(x, y, dx_dy_result, exact);
+}
+
+Pair contraction_gradients(const Tensor& x, const Tensor& y, const Tensor& g, const Geometry& dx, const Geometry& dy,
+                           bool exact) {
+  if (x.defined() && y.defined() && !needs_graph(x, y, g) && !needs_stock(x, y, g))
+    return call_below_autograd<ContractionGrad>(x, y, g, Sizes(dx.strides), Sizes(dy.strides), exact);
+  const auto gradient = [&](const Tensor& other, const Geometry& own, const strided::gemm::Names& names) -> Tensor {
+    if (!other.defined()) return {};
+    // The dispatcher cannot pass on the names that `explain` shows.
+    if (recording() != nullptr) return Contraction::named(g, other.conj(), own.sizes, own.strides, exact, names);
+    return contraction(g, other.conj(), own.sizes, own.strides, exact);
+  };
+  return {gradient(y, dx, {"out_grad", "y", "dx"}), gradient(x, dy, {"out_grad", "x", "dy"})};
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define<Contraction>(library, "(Tensor x, Tensor y, SymInt[] sizes, SymInt[] strides, bool exact=False) -> Tensor");
-  define_inner<BothGradients>(library,
-                              "(Tensor x, Tensor y, Tensor out_grad, SymInt[] dx_strides, SymInt[] dy_strides, bool "
-                              "exact) -> (Tensor, Tensor)");
-  accept_lazy_views<Contraction, BothGradients>(library);
-  library.impl(Contraction::name, torch::dispatch(c10::DispatchKey::AutocastCPU, TORCH_FN(autocast_contraction)));
+  define<Contraction, ContractionGrad>(library);
+  library.impl(Contraction::name, torch::dispatch(c10::DispatchKey::AutocastCPU, &autocast_contraction));
 }
 
 }  // namespace torchops

@@ -10,7 +10,11 @@ namespace torchops {
 Tensor contraction(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact = false);
 
 // The same, with gradients that are laid out as given.
-Tensor record_contraction(const Tensor& x, const Tensor& y, const std::array<Blueprint, 3>& dx_dy_result, bool exact);
+Tensor record_contraction(const Tensor& x, const Tensor& y, const std::array<Geometry, 3>& dx_dy_result, bool exact);
+
+// dx if y is defined, and dy if x is.
+Pair contraction_gradients(const Tensor& x, const Tensor& y, const Tensor& g, const Geometry& dx, const Geometry& dy,
+                           bool exact);
 
 // The engine sorts a contraction's axes into batch, M, N and K by which tensors move along each.
 inline Matrices unsorted(const Tensor& t, const char* name) { return {t, name, Matrices::kAbsent, Matrices::kAbsent}; }

@@ -1,38 +1,49 @@
 // einsum, its gradient, and the contraction that a compiled multiply and sum becomes.
 #include <ATen/ops/einsum.h>
 
-#include "ops/einsum/pairs.h"
+#include "ops/einsum/verdict.h"
 #include "ops/reductions/passes.h"
-#include "ops/support/autocast.h"
+#include "strided/gemm/cost.h"
 
 namespace torchops {
 namespace {
 
-bool suits_kernels(at::TensorList operands) {
+bool are_plain_and_alike(at::TensorList operands) {
   return std::all_of(operands.begin(), operands.end(), [&](const Tensor& t) {
     return is_blas_type(t.scalar_type()) && t.scalar_type() == operands[0].scalar_type() &&
-           t.device() == operands[0].device() && !is_transformed(t) && !is_foreign(t);
+           t.device() == operands[0].device() && !needs_stock(t);
   });
 }
 
-struct Einsum {
+struct Einsum : Operator {
   static constexpr const char* name = "einsum";
+  static constexpr const char* schema = "(str equation, Tensor[] operands, *, int[]? path=None) -> Tensor";
+  static constexpr Autograd autograd = Autograd::decomposed;
 
   static Tensor kernel(std::string_view equation, at::TensorList operands, at::OptionalIntArrayRef given) {
     const std::vector<int64_t> found = given ? std::vector<int64_t>() : default_path(equation, operands);
     const at::OptionalIntArrayRef path = found.empty() ? given : at::IntArrayRef(found);
-    const bool takes = suits_kernels(operands) && (!path || is_valid_path(*path, operands.size()));
+    const bool takes = are_plain_and_alike(operands) && (!path || is_valid_path(*path, operands.size()));
     const std::optional<Aligned> all = takes ? align_all(equation, operands) : std::nullopt;
     // Torch computes the rest, or says what is wrong with it.
     if (!all) return at::einsum(equation, operands, path);
     Steps steps;
     return evaluate(*all, path.value_or(at::IntArrayRef()), steps);
   }
+
+  static constexpr auto verdict = einsum_verdict;
+  static Tensor substitute(const CallSite& /*site*/, std::string_view equation, at::TensorList operands,
+                           at::OptionalIntArrayRef path) {
+    return substitute_einsum(equation, operands, path);
+  }
+  static std::vector<Rule> replaces() { return {rule<Einsum>(name, "einsum", Keys::composite)}; }
 };
 
 // The gradient of one operand is the einsum of the incoming one and the others.
-struct EinsumGrad {
+struct EinsumGrad : Operator {
   static constexpr const char* name = "einsum_grad";
+  static constexpr const char* schema = "(str equation, Tensor[] operands, Tensor out_grad, int index) -> Tensor";
+  static constexpr Autograd autograd = Autograd::decomposed;
 
   static Tensor kernel(std::string_view equation, at::TensorList operands, const Tensor& out_grad, int64_t index) {
     std::optional<Aligned> all = align_all(equation, operands);
@@ -48,8 +59,8 @@ struct EinsumGrad {
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
     const Tensor own = all->operands[index];
     Steps steps;
-    Operands factors;  // what the forward multiplies it by, last first
-    const auto collect = [&](const Tensor& left, const Tensor& right, const Operands& rest) {
+    OperandList factors;  // what the forward multiplies it by, last first
+    const auto collect = [&](const Tensor& left, const Tensor& right, const OperandList& rest) {
       if (!left.is_same(own) && !right.is_same(own)) {
         return contract_pair(
             left, right,
@@ -64,7 +75,7 @@ struct EinsumGrad {
 
     factors.push_front(out_grad);
     while (factors.front().dim() < rank) factors.front() = factors.front().unsqueeze(-1);
-    const Tensor shares = follow({}, factors, [&](const Tensor& left, const Tensor& right, const Operands& rest) {
+    const Tensor shares = follow({}, factors, [&](const Tensor& left, const Tensor& right, const OperandList& rest) {
       return contract_pair(
           left, right, [&](int64_t place) { return spans(own, place) || any_spans(rest, place); }, steps);
     });
@@ -79,12 +90,14 @@ struct EinsumGrad {
 
 // (x * y).sum(dim), in `dtype` and never in TF32. The operands and the result are copied to and from the layouts of a
 // plain batched product by ATen's operators, which Inductor fuses into their neighbours.
-struct MultiplySum {
+struct MultiplySum : Operator {
   static constexpr const char* name = "_multiply_sum";
+  static constexpr const char* schema = "(Tensor x, Tensor y, int[] dim, bool keepdim, ScalarType dtype) -> Tensor";
+  static constexpr Autograd autograd = Autograd::decomposed;
 
   struct AsMatrices : Steps {
     Tensor contract(const Factors& f) override {
-      const Blueprint result = f.result();
+      const Geometry result = f.result();
       at::DimVector order;
       for (const at::DimVector* group : {&f.batch, &f.rows, &f.columns, &f.summed}) order.append(*group);
       const auto merged = [&](const Tensor& t, const at::DimVector& own) {
@@ -122,16 +135,47 @@ struct MultiplySum {
         aligned(x), aligned(y), [&](int64_t place) { return !dims.has(place); }, steps);
     return out.contiguous().view_symint(dims.result_sizes());
   }
+
+  static Verdict verdict(CallSite& site, const Tensor& x, const Tensor& y, at::IntArrayRef dim, bool /*keepdim*/,
+                         at::ScalarType /*dtype*/) {
+    const auto sizes = broadcast_sizes(x.sym_sizes(), y.sym_sizes());
+    if (!sizes || x.dtype() != y.dtype()) return kInvalid;
+    const Dims dims(name, dim, *sizes, /*keepdim=*/true);
+    const std::array operands{with_rank(x, sizes->size()), with_rank(y, sizes->size())};
+    // Summing one factor before it is multiplied could overflow where the products' sum does not.
+    for (const int64_t place : dims.list()) {
+      if (spans(operands[0], place) != spans(operands[1], place)) return declined("one factor is summed by itself");
+    }
+    // Torch's multiplication saves no copies, and this one may not use TF32.
+    const at::NoTF32Guard full_precision;
+    CallSite own = site;
+    own.unshared = operands;
+    Pricing pricing(own, operands);
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    const Tensor out = contract_pair(
+        operands[0], operands[1], [&](int64_t place) { return !dims.has(place); }, pricing);
+    const strided::Target target = site.target(x);
+    if (!target.cuda || !target.split_k || pricing.stock.calls == 0) return kNothingToGain;
+    // The matrices are copied into BLAS's order, so it costs no more than that call and the pass that Inductor could
+    // otherwise have fused away. A factor's copy takes the place of the factor, unless something else holds that.
+    const Cost pass = Cost::of_pass(static_cast<double>(bytes_of(x) + bytes_of(y) + bytes_of(out)), target);
+    const auto terms = static_cast<double>((dims.outputs() * dims.length()).expect_int());
+    const Cost fused = Cost::of_launch(
+        std::max(pass.device, terms / target.profile().torch.inductor_terms_per_us * strided::gemm::slowness(target)));
+    Cost ours = pricing.stock.total() + Cost{.device = pricing.stock.calls * pass.device};
+    const int64_t copied = (site.is_shared(x) ? bytes_of(x) : 0) + (site.is_shared(y) ? bytes_of(y) : 0);
+    ours.peak_bytes = std::max<int64_t>(copied - most_scratch(pricing.bytes), 0);
+    return weigh(site, ours, pricing.stock.calls * fused, "it is a matrix product");
+  }
 };
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define_decomposed<Einsum>(library, "(str equation, Tensor[] operands, *, int[]? path=None) -> Tensor");
-  define_autocast<Einsum, at::kCUDA>(library);
-  define_decomposed<EinsumGrad>(library, "(str equation, Tensor[] operands, Tensor out_grad, int index) -> Tensor");
-  define_decomposed<MultiplySum>(library, "(Tensor x, Tensor y, int[] dim, bool keepdim, ScalarType dtype) -> Tensor");
-  // Its kernel is in torchops/_einsum.py.
+  define<Einsum, EinsumGrad, MultiplySum>(library);
+  library.impl(Einsum::name,
+               torch::dispatch(c10::DispatchKey::AutocastCUDA, &wiring::Kernels<Einsum>::autocast<at::kCUDA>));
+  // Its kernel is in Python.
   library.def("_einsum_path(str equation, Tensor[] operands) -> int[]");
 }
 

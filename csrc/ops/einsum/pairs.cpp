@@ -1,7 +1,10 @@
 #include "ops/einsum/pairs.h"
 
+#include <ATen/ops/_unsafe_view.h>
+
 #include <numeric>
 
+#include "ops/compat/dispatcher.h"
 #include "ops/reductions/records.h"
 
 namespace torchops {
@@ -37,7 +40,7 @@ std::optional<Aligned> align_all(std::string_view text, at::TensorList operands)
   return all;
 }
 
-bool any_spans(const Operands& operands, int64_t place) {
+bool any_spans(const OperandList& operands, int64_t place) {
   return std::any_of(operands.begin(), operands.end(), [&](const Tensor& t) { return spans(t, place); });
 }
 
@@ -51,8 +54,8 @@ Factors::Factors(const Tensor& left, const Tensor& right, c10::function_ref<bool
   std::swap(rows, columns);
 }
 
-Blueprint Factors::stored(std::initializer_list<const at::DimVector*> groups) const {
-  Blueprint dense{SizeVector(x.dim(), 1), SizeVector(x.dim(), 1)};
+Geometry Factors::stored(std::initializer_list<const at::DimVector*> groups) const {
+  Geometry dense{SizeVector(x.dim(), 1), SizeVector(x.dim(), 1)};
   c10::SymInt next = 1;
   for (const at::DimVector* group : groups) {
     for (auto place = group->rbegin(); place != group->rend(); ++place) {
@@ -84,8 +87,8 @@ Tensor contract_pair(const Tensor& left, const Tensor& right, c10::function_ref<
   return factors.summed.empty() ? steps.multiply(factors.x, factors.y) : steps.contract(factors);
 }
 
-Tensor follow(at::IntArrayRef path, Operands operands,
-              c10::function_ref<Tensor(const Tensor&, const Tensor&, const Operands&)> combine) {
+Tensor follow(at::IntArrayRef path, OperandList operands,
+              c10::function_ref<Tensor(const Tensor&, const Tensor&, const OperandList&)> combine) {
   for (size_t step = 0; operands.size() > 1; step += 2) {
     const auto take = [&](int64_t index) {
       Tensor t = operands[index];
@@ -100,13 +103,11 @@ Tensor follow(at::IntArrayRef path, Operands operands,
   return operands.front();
 }
 
-// Only Python knows it. The kernel is called directly, so no tracer records it.
+// Only Python knows it.
 std::vector<int64_t> default_path(std::string_view equation, at::TensorList operands) {
   if (operands.size() <= 2) return {};
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("torchops::_einsum_path", "");
-  torch::jit::Stack stack{equation, operands};
-  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
-  return stack[0].toIntVector();
+  return call_python(op, {equation, operands})[0].toIntVector();
 }
 
 bool is_valid_path(at::IntArrayRef path, size_t operands) {
@@ -120,15 +121,16 @@ bool is_valid_path(at::IntArrayRef path, size_t operands) {
 
 Tensor evaluate(const Aligned& all, at::IntArrayRef path, Steps& steps) {
   const int64_t rank = all.equation.result_rank;
-  Tensor out = follow(path, all.operands, [&](const Tensor& left, const Tensor& right, const Operands& rest) {
+  Tensor out = follow(path, all.operands, [&](const Tensor& left, const Tensor& right, const OperandList& rest) {
     return contract_pair(
         left, right, [&](int64_t place) { return place < rank || any_spans(rest, place); }, steps);
   });
-  if (all.operands.size() == 1 && out.dim() > rank) {
-    // Even a sum of one term is a new tensor.
+  if (out.dim() == rank) return out;
+  if (all.operands.size() == 1) {
+    // Even a sum of one term is a new tensor, and no view.
     at::DimVector summed(out.dim() - rank);
     std::iota(summed.begin(), summed.end(), rank);
-    out = steps.sum(out, summed);
+    return at::_unsafe_view_symint(steps.sum(out, summed), Sizes(all.sizes).slice(0, rank));
   }
   return out.view_symint(out.sym_sizes().slice(0, rank));
 }

@@ -8,14 +8,14 @@
 
 namespace torchops {
 
-using Operands = std::deque<Tensor>;
+using OperandList = std::deque<Tensor>;
 
 // A view with an axis at every place. A repeated label takes the diagonal. Undefined if that is not square.
 Tensor align(Tensor t, at::DimVector places, int64_t rank);
 
 struct Aligned {
   Equation equation;
-  Operands operands;
+  OperandList operands;
   SizeVector sizes;  // at every place
 };
 
@@ -23,23 +23,23 @@ struct Aligned {
 std::optional<Aligned> align_all(std::string_view text, at::TensorList operands);
 
 inline bool spans(const Tensor& t, int64_t place) { return !is_one(t.sym_size(place)); }
-bool any_spans(const Operands& operands, int64_t place);
+bool any_spans(const OperandList& operands, int64_t place);
 
 // Two aligned operands and their places, as torch would hand them to bmm. x is the one that comes first in the result.
 struct Factors {
   Factors(const Tensor& left, const Tensor& right, c10::function_ref<bool(int64_t)> is_needed);
 
   // How torch stores the product, and the gradients of x and y.
-  Blueprint result() const { return stored({&columns, &rows, &batch}); }
-  Blueprint dx() const { return stored({&summed, &rows, &batch}); }
-  Blueprint dy() const { return stored({&columns, &summed, &batch}); }
+  Geometry result() const { return stored({&columns, &rows, &batch}); }
+  Geometry dx() const { return stored({&summed, &rows, &batch}); }
+  Geometry dy() const { return stored({&columns, &summed, &batch}); }
 
   Tensor x, y;
   at::DimVector batch, rows, summed, columns;
 
  private:
   // Dense along these groups, from the first outwards.
-  Blueprint stored(std::initializer_list<const at::DimVector*> groups) const;
+  Geometry stored(std::initializer_list<const at::DimVector*> groups) const;
 };
 
 // The steps of an einsum. These compute them.
@@ -55,8 +55,8 @@ Tensor contract_pair(const Tensor& left, const Tensor& right, c10::function_ref<
 
 // Each pair of a path names two of the operands that are left, and their product goes to the end. With no path, the
 // product goes on from the left. `combine` is also given the operands that remain.
-Tensor follow(at::IntArrayRef path, Operands operands,
-              c10::function_ref<Tensor(const Tensor&, const Tensor&, const Operands&)> combine);
+Tensor follow(at::IntArrayRef path, OperandList operands,
+              c10::function_ref<Tensor(const Tensor&, const Tensor&, const OperandList&)> combine);
 
 bool is_valid_path(at::IntArrayRef path, size_t operands);
 

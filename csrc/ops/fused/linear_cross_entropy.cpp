@@ -4,22 +4,23 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/where.h>
 
 #include "ops/fused/token_losses.h"
-#include "ops/support/autocast.h"
+#include "ops/products/product.h"
 #include "ops/support/copy.h"
 
 namespace torchops {
 namespace {
 
-using Triple = std::tuple<Tensor, Tensor, Tensor>;
 using Wanted = std::array<bool, 3>;
 
 constexpr const char* kName = "linear_cross_entropy";
 
 at::Reduction::Reduction reduction_of(std::string_view name) {
+  if (name == "elementwise_mean") return at::Reduction::Mean;
   TORCH_CHECK_VALUE(name == "mean" || name == "sum" || name == "none", "torchops.", kName,
                     ": reduction must be 'mean', 'sum' or 'none', not '", name, "'");
   return name == "mean" ? at::Reduction::Mean : name == "sum" ? at::Reduction::Sum : at::Reduction::None;
@@ -37,6 +38,22 @@ struct Loss {
   OptionalTensor bias, class_weights;
   int64_t reduction, ignored;
   double smoothing;
+
+  // Torch also takes byte targets and a bias of one element, and ignores a negative smoothing.
+  static Loss of(const Tensor& input, const Tensor& weights, const Tensor& target, const OptionalTensor& bias,
+                 const OptionalTensor& class_weights, std::string_view reduction, std::optional<int64_t> ignored,
+                 double smoothing) {
+    constexpr int64_t kUsuallyIgnored = -100;
+    const bool repeats = bias && weights.dim() == 2 && bias->dim() <= 1 && is_one(bias->sym_numel());
+    return {input,
+            weights,
+            target.scalar_type() == at::kByte ? target.to(at::kLong) : target,
+            repeats ? bias->expand_symint(weights.sym_size(0)) : bias,
+            class_weights,
+            reduction_of(reduction),
+            ignored.value_or(kUsuallyIgnored),
+            smoothing < 0 ? 0 : smoothing};
+  }
 
   at::ScalarType wide() const { return at::toOpMathType(input.scalar_type()); }
   Tensor rows() const { return input.dim() == 1 ? input.unsqueeze(0) : input.flatten(0, -2); }
@@ -64,11 +81,13 @@ struct Loss {
     return reduction == at::Reduction::Sum ? losses.sum() : losses.sum().div(row_weights().sum());
   }
 
-  // What each row's loss gets of the incoming gradient. A mean of no rows passes on nothing.
+  // What each row's loss gets of the incoming gradient. A mean of no rows passes on nothing, and one of rows whose
+  // weights total zero passes on NaN.
   Tensor share_of(const Tensor& g) const {
     if (reduction != at::Reduction::Mean) return g;
     const Tensor total = row_weights().sum();
-    return at::where(total.eq(0), 0, g.div(total));
+    const Tensor share = at::where(total.eq(0), 0, g.div(total));
+    return class_weights ? share.masked_fill(total.eq(0).logical_and(target.ne(ignored).any()), NAN) : share;
   }
 
   // The rows' losses, and gradients that are still to be multiplied by the last of these. The logits' gradient has to
@@ -95,17 +114,40 @@ struct Loss {
       const Tensor product = scaled_as(sums[i], factor, operand.scalar_type()).view_symint(operand.sym_sizes());
       return with_strides(product, dense_strides(operand));
     };
-    return {finish(0, input), finish(1, weights), finish(2, bias.value_or(Tensor()))};
+    // A factor of NaN must not reach the rows that are ignored.
+    const Tensor dx = finish(0, input);
+    const bool may_be_nan = wanted[0] && class_weights && reduction == at::Reduction::Mean;
+    return {may_be_nan ? with_strides(dx.masked_fill(target.eq(ignored).unsqueeze(-1), 0), dx.sym_strides()) : dx,
+            finish(1, weights), finish(2, bias.value_or(Tensor()))};
   }
 
   // The gradients from nothing but the operands.
   Triple gradients(const Tensor& g, Wanted wanted) const {
-    if (needs_graph(input, weights, bias, g) || is_transformed(input, weights, bias, g) || is_foreign(g))
+    if (needs_graph(input, weights, bias, g) || needs_stock(input, weights, bias, g))
       return differentiable_gradients(g, wanted);
     if (!wanted[0] && !wanted[1] && !wanted[2]) return {};
     const bool by_row = reduction == at::Reduction::None;
     const auto [losses, dx, dw, db, unit] = pass(wanted, by_row ? g : Tensor());
     return rounded({dx, dw, db}, by_row ? unit : unit.mul(share_of(g)), wanted);
+  }
+
+  // Whether all the logits, which torch holds three times in the accumulator type, take less memory than the wide
+  // gradients that `pass` would keep. That is so for few rows or few classes.
+  bool has_few_logits() const {
+    if (weights.dim() != 2) return false;
+    const c10::SymInt tokens = target.sym_numel();
+    const c10::SymInt classes = weights.sym_size(0);
+    const c10::SymInt gradient_rows = (input.requires_grad() ? tokens : 0) + (weights.requires_grad() ? classes : 0);
+    return TORCH_STATICALLY_KNOWN_TRUE((3 * tokens * classes).sym_le(gradient_rows * weights.sym_size(1)));
+  }
+
+  // From the whole of the logits, in differentiable operators.
+  Tensor of_all_logits() const {
+    check_tokens({rows(), weights, target.flatten(), bias, wide_weights(), {}, ignored, smoothing, {}});
+    const Tensor logits = torchops::linear(rows(), weights, bias).to(wide());
+    const Tensor losses =
+        at::cross_entropy_loss(logits, target.flatten(), wide_weights(), at::Reduction::None, ignored, smoothing);
+    return reduce(losses);
   }
 
   // These store all of the logits.
@@ -131,48 +173,50 @@ struct Loss {
   }
 };
 
-struct LossFunction : torch::autograd::Function<LossFunction> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& input, const Tensor& weights, const OptionalTensor& bias,
-                        const Loss& loss) {
+// `sums` carries what `pass` makes from the forward to `saved`.
+struct LossDerivative {
+  static Tensor forward(const Tensor& input, const Tensor& weights, const OptionalTensor& bias, const Loss& loss,
+                        std::array<Tensor, 5>* sums) {
     const bool early = loss.reduction != at::Reduction::None;
-    const auto [losses, dx, dw, db, unit] = loss.pass(
+    *sums = loss.pass(
         {early && input.requires_grad(), early && weights.requires_grad(), early && bias && bias->requires_grad()});
-    ctx->set_materialize_grads(false);
-    ctx->save_for_backward({input, weights, loss.target, bias.value_or(Tensor()), loss.class_weights.value_or(Tensor()),
-                            dx, dw, db, unit});
-    ctx->saved_data["options"] = std::tuple(loss.reduction, loss.ignored, loss.smoothing);
     // A view of what an operator made could not be written to.
-    return early ? loss.reduce(losses) : loss.reduce(losses).clone();
+    return early ? loss.reduce(sums->front()) : loss.reduce(sums->front()).clone();
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    if (!grads[0].defined()) return variable_list(4);
-    const variable_list t = saved_tensors(ctx);
-    const auto [reduction, ignored, smoothing] = ctx->saved_data["options"].to<std::tuple<int64_t, int64_t, double>>();
-    const Loss loss{t[0], t[1], t[2], if_defined(t[3]), if_defined(t[4]), reduction, ignored, smoothing};
-    const Wanted wanted{ctx->needs_input_grad(0), ctx->needs_input_grad(1), t[3].defined() && ctx->needs_input_grad(2)};
-    const Tensor g = strided_gradient(grads[0]);
-    const auto [dx, dw, db] = t[8].defined() && !at::GradMode::is_enabled()
-                                  ? loss.rounded({t[5], t[6], t[7]}, t[8].mul(loss.share_of(g)), wanted)
-                                  : loss.gradients(g, wanted);
-    return {dx, dw, db, Tensor()};
+  static auto saved(const Tensor& /*out*/, const Tensor& input, const Tensor& weights, const OptionalTensor& bias,
+                    const Loss& loss, std::array<Tensor, 5>* sums) {
+    const auto& [losses, dx, dw, db, unit] = *sums;
+    return std::tuple(input, weights, loss.target, bias.value_or(Tensor()), loss.class_weights.value_or(Tensor()), dx,
+                      dw, db, unit, loss.reduction, loss.ignored, loss.smoothing);
+  }
+
+  static Triple backward(const Backprop& back, const Tensor& input, const Tensor& weights, const Tensor& target,
+                         const Tensor& bias, const Tensor& class_weights, const Tensor& dx, const Tensor& dw,
+                         const Tensor& db, const Tensor& unit, int64_t reduction, int64_t ignored, double smoothing) {
+    const Loss loss{input, weights, target, if_defined(bias), if_defined(class_weights), reduction, ignored, smoothing};
+    const Wanted wanted{back.wants(0), back.wants(1), bias.defined() && back.wants(2)};
+    if (!unit.defined() || at::GradMode::is_enabled()) return loss.gradients(back[0], wanted);
+    return loss.rounded({dx, dw, db}, unit.mul(loss.share_of(back[0])), wanted);
   }
 };
 
-constexpr int64_t kUsuallyIgnored = -100;
+#define TORCHOPS_LOSS_OPTIONS                                                                                \
+  "*, Tensor? linear_bias=None, Tensor? weight=None, str reduction=\"mean\", int? ignore_index=None, float " \
+  "label_smoothing=0.0)"
 
-struct LinearCrossEntropy {
+struct LinearCrossEntropy : Operator {
   static constexpr const char* name = kName;
+  static constexpr const char* schema =
+      "(Tensor input, Tensor linear_weight, Tensor target, " TORCHOPS_LOSS_OPTIONS " -> Tensor";
+  static constexpr Autograd autograd = Autograd::decomposed;
 
   static Tensor kernel(const Tensor& input, const Tensor& weights, const Tensor& target, const OptionalTensor& bias,
                        const OptionalTensor& class_weights, std::string_view reduction, std::optional<int64_t> ignored,
                        double smoothing) {
-    const Loss loss{
-        input,    weights, target, bias, class_weights, reduction_of(reduction), ignored.value_or(kUsuallyIgnored),
-        smoothing};
+    const Loss loss = Loss::of(input, weights, target, bias, class_weights, reduction, ignored, smoothing);
     const bool has_probabilities = target.is_floating_point();
-    if (has_probabilities || is_transformed(input, weights, target, bias, class_weights) ||
-        any_tensor(is_foreign, input, weights, target, bias, class_weights)) {
+    if (has_probabilities || needs_stock(input, weights, target, bias, class_weights)) {
       const Tensor logits = at::linear(loss.rows(), weights, bias);
       const Tensor all = at::cross_entropy_loss(logits.to(loss.wide()),
                                                 has_probabilities ? target.reshape_as(logits) : target.flatten(),
@@ -181,39 +225,94 @@ struct LinearCrossEntropy {
     }
     loss.check();
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    return needs_graph(input, weights, bias) ? LossFunction::apply(input, weights, bias, loss)
-                                             : loss.reduce(loss.pass({})[0]);
+    if (!needs_graph(input, weights, bias)) return loss.reduce(loss.pass({})[0]);
+    if (loss.has_few_logits()) return loss.of_all_logits();
+    std::array<Tensor, 5> sums;
+    return call_with_autograd<LossDerivative>(input, weights, loss.bias, loss, &sums);
   }
 };
 
-struct LinearCrossEntropyGrad {
+struct LinearCrossEntropyGrad : Operator {
   static constexpr const char* name = "linear_cross_entropy_grad";
+  static constexpr const char* schema =
+      "(Tensor input, Tensor linear_weight, Tensor target, Tensor out_grad, bool[3] output_mask=[True, True, "
+      "True], " TORCHOPS_LOSS_OPTIONS " -> (Tensor, Tensor, Tensor)";
+  static constexpr Autograd autograd = Autograd::decomposed;
 
   static Triple kernel(const Tensor& input, const Tensor& weights, const Tensor& target, const Tensor& g, Wanted wanted,
                        const OptionalTensor& bias, const OptionalTensor& class_weights, std::string_view reduction,
                        std::optional<int64_t> ignored, double smoothing) {
-    const Loss loss{
-        input,    weights, target, bias, class_weights, reduction_of(reduction), ignored.value_or(kUsuallyIgnored),
-        smoothing};
+    const Loss loss = Loss::of(input, weights, target, bias, class_weights, reduction, ignored, smoothing);
     check_sizes(name, "out_grad", g, "the loss", loss.reduction == at::Reduction::None ? target.sym_sizes() : Sizes());
-    return loss.check().gradients(g.to(loss.wide()), {wanted[0], wanted[1], wanted[2] && bias});
+    const auto [dx, dw, db] = loss.check().gradients(g.to(loss.wide()), {wanted[0], wanted[1], wanted[2] && bias});
+    return {dx, dw, db.defined() ? db.sum_to_size_symint(bias.value().sym_sizes()) : db};
   }
 };
 
 // What a compiled linear layer and cross_entropy become: the rows are flattened, and both types are given.
-struct FlatCrossEntropy {
+struct FlatCrossEntropy : Operator {
   static constexpr const char* name = "_flat_cross_entropy";
+  static constexpr const char* schema =
+      "(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias, Tensor? weight, str reduction, "
+      "int ignore_index, float label_smoothing, ScalarType product, ScalarType result) -> Tensor";
+  static constexpr Autograd autograd = Autograd::decomposed;
 
   static Tensor kernel(const Tensor& input, const Tensor& weights, const Tensor& target, const OptionalTensor& bias,
                        const OptionalTensor& class_weights, std::string_view reduction, int64_t ignored,
                        double smoothing, at::ScalarType product, at::ScalarType result) {
-    // Autocast may have been different where the layer stood.
+    // The types are those that autocast gave the chain.
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
     const Tensor rows = input.dim() == 1 ? input.unsqueeze(0) : input.flatten(0, -2);
     return LinearCrossEntropy::kernel(rows.to(product), weights.to(product), target,
                                       bias ? OptionalTensor(bias->to(product)) : bias, class_weights, reduction,
                                       ignored, smoothing)
         .to(result);
+  }
+
+  // Inductor aligns the classes and keeps the logits, which it reads once forward and replaces by their gradient. We
+  // keep the gradients in the accumulator type. Either side holds that much for each loss that shares the head.
+  static Verdict verdict(CallSite& site, const Tensor& input, const Tensor& weights, const Tensor& target,
+                         const OptionalTensor& bias, const OptionalTensor& /*class_weights*/,
+                         std::string_view reduction, int64_t ignored, double /*smoothing*/, at::ScalarType /*product*/,
+                         at::ScalarType /*result*/) {
+    const Wanted wanted{site.differentiates(input), site.differentiates(weights), bias && site.differentiates(*bias)};
+    const bool differentiates = wanted[0] || wanted[1] || wanted[2];
+    if (differentiates && reduction_of(reduction) == at::Reduction::None)
+      return declined("its logits would be computed twice");
+    TORCH_CHECK(weights.dim() == 2, "torchops.", name, ": linear_weight must be a matrix");
+    const strided::Target gpu = site.target(input);
+    const at::ScalarType wide = at::toOpMathType(input.scalar_type());
+    const auto dense = [&](at::IntArrayRef sizes, bool wants) {
+      return at::empty(sizes, input.options()).set_requires_grad(wants);
+    };
+    const int64_t tokens = target.numel();
+    const int64_t classes = strided::round_up(weights.size(0), 8);
+    const Tensor x = dense({tokens, weights.size(1)}, wanted[0]);
+    const Tensor head = dense({classes, weights.size(1)}, wanted[1]);
+    StockPrice products;
+    products.add_matmul(site, left_of(x, "x", false), right_of(head, "y", true), {});
+    const int64_t logits = tokens * classes * x.element_size();
+    const int64_t gradients = (wanted[0] ? bytes_of(x) : 0) + (wanted[1] ? bytes_of(head) : 0);
+    const int64_t sums = gradients / x.element_size() * static_cast<int64_t>(c10::elementSize(wide));
+    const int64_t held = differentiates ? site.similar_calls : 1;
+
+    Cost stock = products.total() + (differentiates ? 3 : 1) * Cost::of_pass(static_cast<double>(logits), gpu);
+    stock.peak_bytes = held * logits + gradients;
+    Cost ours = price(gpu, [&] {
+      const Tensor scales = at::empty({tokens}, x.options().dtype(wide));
+      token_losses({x,
+                    weights,
+                    at::empty({tokens}, x.options().dtype(at::kLong)),
+                    {},
+                    {},
+                    scales,
+                    ignored,
+                    0,
+                    {wanted[0], wanted[1], false}});
+    });
+    if (differentiates) ours += Cost::of_pass(static_cast<double>(sums + gradients), gpu);
+    ours.peak_bytes = held * sums + std::max(ours.peak_bytes, gradients);
+    return weigh(site, ours, stock, "its logits need not be stored");
   }
 };
 
@@ -233,22 +332,9 @@ Tensor autocast_loss(const Tensor& input, const Tensor& weights, const Tensor& t
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  const std::string options =
-      "*, Tensor? linear_bias=None, Tensor? weight=None, str reduction=\"mean\", int? ignore_index=None, "
-      "float label_smoothing=0.0)";
-  define_decomposed<LinearCrossEntropy>(
-      library, ("(Tensor input, Tensor linear_weight, Tensor target, " + options + " -> Tensor").c_str());
-  library.impl(kName, torch::dispatch(c10::DispatchKey::AutocastCPU, TORCH_FN(autocast_loss<at::kCPU>)));
-  library.impl(kName, torch::dispatch(c10::DispatchKey::AutocastCUDA, TORCH_FN(autocast_loss<at::kCUDA>)));
-  define_decomposed<LinearCrossEntropyGrad>(
-      library,
-      ("(Tensor input, Tensor linear_weight, Tensor target, Tensor out_grad, bool[3] output_mask=[True, True, True], " +
-       options + " -> (Tensor, Tensor, Tensor)")
-          .c_str());
-  define_decomposed<FlatCrossEntropy>(
-      library,
-      "(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias, Tensor? weight, str reduction, "
-      "int ignore_index, float label_smoothing, ScalarType product, ScalarType result) -> Tensor");
+  define<LinearCrossEntropy, LinearCrossEntropyGrad, FlatCrossEntropy>(library);
+  library.impl(kName, torch::dispatch(c10::DispatchKey::AutocastCPU, &autocast_loss<at::kCPU>));
+  library.impl(kName, torch::dispatch(c10::DispatchKey::AutocastCUDA, &autocast_loss<at::kCUDA>));
 }
 
 }  // namespace torchops

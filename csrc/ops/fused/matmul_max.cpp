@@ -1,97 +1,141 @@
 // matmul_max, and the form of it that a compiled product and maximum become.
 #include <ATen/ops/empty.h>
-#include <c10/core/DeviceGuard.h>
+#include <ATen/ops/matmul.h>
 
-#include "ops/einsum/pairs.h"
+#include "ops/einsum/verdict.h"
 #include "ops/fused/scores.h"
 #include "ops/reductions/passes.h"
-#include "ops/support/autocast.h"
-#include "ops/support/planning.h"
 #include "strided/gemm/argmax/plan.h"
-
-#ifdef TORCHOPS_CUDA
-#include <c10/cuda/CUDAStream.h>
-#endif
 
 namespace torchops {
 namespace {
 
 using namespace strided;
-using namespace strided::gemm;
-using Pair = std::tuple<Tensor, Tensor>;
+namespace argmax = gemm::argmax;
 
 constexpr double kLowest = -std::numeric_limits<double>::infinity();
 
 // The most scores that are stored at once where there is no fused kernel. They then stay in a GPU's L2 cache.
 constexpr int64_t kChunkBytes = int64_t{16} << 20;
 
-// Returns false, having done nothing, where the kernel does not apply.
-bool run_fused(const Scores& s, const Tensor& values, [[maybe_unused]] const Tensor& indices) {
+argmax::Problem describe_scores(const Scores& s, const Tensor& values) {
   const auto axis = [&](int64_t in_x, int64_t in_y, int64_t in_result, int64_t in_mask) {
     Axis<4> found;
-    attach(found, A, s.x, in_x);
-    attach(found, B, s.y, in_y);
-    attach(found, C, values, in_result);
+    attach(found, gemm::A, s.x, in_x);
+    attach(found, gemm::B, s.y, in_y);
+    attach(found, gemm::C, values, in_result);
     if (s.mask.defined()) attach(found, argmax::MASK, s.mask, in_mask);
     return found;
   };
   const int64_t rank = s.rank();
-  argmax::Problem p{
-      *engine_type(values.scalar_type()), {}, {}, {}, axis(-1, rank, -1, rank), axis(rank, rank + 1, -1, -1),
-      {alignment(s.x), alignment(s.y)}};
+  argmax::Problem p{.dtype = *engine_type(values.scalar_type()),
+                    .along = axis(-1, rank, -1, rank),
+                    .k = axis(rank, rank + 1, -1, -1),
+                    .alignment = {alignment(s.x), alignment(s.y)}};
   const auto groups = s.groups();
   for (const auto& [group, axes] : {std::pair(0, &p.batch), std::pair(1, &p.m), std::pair(2, &p.others)}) {
     for (const int64_t d : groups[group]) axes->push_back(axis(d, d, d, d));
   }
-  const std::optional<argmax::Plan> plan = argmax::make_plan(p, target_for(values));
-  if (!plan || values.is_cpu()) return false;
-  if (values.is_meta()) report("out", {"fused", plan->core.describe(), 0, 0, plan->layout.memory.bytes});
-#ifdef TORCHOPS_CUDA
-  if (values.is_cuda()) {
-    const c10::DeviceGuard guard(values.device());
-    argmax::run(*plan,
-                {address(s.x), address(s.y), static_cast<const bool*>(address(s.mask)), address(values),
-                 indices.data_ptr<int64_t>()},
-                c10::cuda::getCurrentCUDAStream());
-  }
-#endif
-  return true;
+  return p;
 }
 
-// Halves the result's longest axis until the scores are few enough to store.
-void run_in_chunks(const Tensor& x, const Tensor& y, const Tensor& mask, const Tensor& values, const Tensor& indices) {
-  const int64_t rank = values.dim();
-  if (values.numel() > 1 && values.numel() > kChunkBytes / values.element_size() / y.size(-2)) {
-    const int64_t d = std::max_element(values.sizes().begin(), values.sizes().end()) - values.sizes().begin();
-    const int64_t middle = std::min(round_up(values.size(d) / 2, values.size(d) > 64 ? 16 : 1), values.size(d) - 1);
-    for (const auto& [begin, end] : {std::pair(int64_t{0}, middle), std::pair(middle, values.size(d))}) {
-      const auto part = [&, begin = begin, end = end](const Tensor& t) {
-        return t.defined() && t.size(d) > 1 ? t.slice(d, begin, end) : t;
-      };
-      run_in_chunks(part(x), part(y), part(mask), part(values), part(indices));
+// Views of a part of the scores' operands, as Scores has them, and of its results.
+struct ScoreChunk {
+  Tensor x, y, mask, values, indices;
+
+  ScoreChunk along(int64_t d, int64_t start, int64_t length) const {
+    const auto part = [&](const Tensor& t) { return t.defined() && t.size(d) > 1 ? t.narrow(d, start, length) : t; };
+    return {part(x), part(y), part(mask), part(values), part(indices)};
+  }
+};
+
+// Stores the scores of `length` columns at a time. Each such part leaves its maxima, and the first of the best wins.
+void maximise_columns(const ScoreChunk& c, int64_t length) {
+  const int64_t rank = c.values.dim();
+  const int64_t columns = c.y.size(-2);
+  const int64_t parts = ceil_div(columns, length);
+  const int64_t results = c.values.numel();
+  const auto of_parts = [&](const Tensor& like) {
+    return at::empty({parts, round_up(results, kVectorBytes)}, like.options()).narrow(1, 0, results);
+  };
+  const Tensor best = of_parts(c.values);
+  const Tensor places = of_parts(c.indices);
+  for_each_chunk(columns, length, [&](int64_t start, int64_t size) {
+    const Tensor scores =
+        torchops::matmul(c.x, c.y.select(rank - 1, 0).narrow(-2, start, size), false, /*transpose_y=*/true);
+    issue(scores, [&](Stream /*stream*/) {
+      if (c.mask.defined())
+        scores.masked_fill_((c.mask.size(-1) > 1 ? c.mask.narrow(-1, start, size) : c.mask).logical_not(), kLowest);
+    });
+    const auto own = [&](const Tensor& t) { return t[start / length].view(c.values.sizes()); };
+    run_extremum({.dims = Dims("matmul_max", rank, scores.sym_sizes(), false),
+                  .layout = scores.sym_strides(),
+                  .x = scores,
+                  .out = own(best),
+                  .record = own(places)},
+                 1, Selection::first);
+  });
+  issue(best, [&](Stream /*stream*/) {
+    Tensor values = best;
+    Tensor indices = places;
+    if (parts > 1) {
+      std::tie(values, indices) = best.max(0, /*keepdim=*/true);
+      indices = places.gather(0, indices).add_(indices, length);
     }
-    return;
-  }
-  const Tensor scores = torchops::matmul(x, y.select(rank - 1, 0), false, /*transpose_y=*/true);
-  if (mask.defined() && !scores.is_meta()) scores.masked_fill_(mask.logical_not(), kLowest);
-  const Tensor best = at::empty(values.sizes(), values.options());
-  const Tensor places = at::empty(values.sizes(), indices.options());
-  run_extremum(
-      {Dims("matmul_max", rank, scores.sym_sizes(), false), scores.sym_strides(), scores, best, places, {}, {}}, 1,
-      Selection::first);
-  values.copy_(best);
-  indices.copy_(places);
+    c.values.copy_(values.view(c.values.sizes()));
+    c.indices.copy_(indices.view(c.values.sizes()));
+  });
 }
 
-struct MatmulMax {
+// Cuts the batch first. Then x is cut down to the side of a square chunk, and y last, so that neither is read again
+// more often than the chunks' size makes necessary.
+void maximise_in_chunks(const ScoreChunk& c, const std::array<at::DimVector, 3>& groups) {
+  const int64_t most = kChunkBytes / c.values.element_size();
+  const int64_t columns = c.y.size(-2);
+  const auto needed = static_cast<int64_t>(
+      std::ceil(static_cast<double>(c.values.numel()) * static_cast<double>(columns) / static_cast<double>(most)));
+  for (size_t group = 0; group < groups.size() && needed > 1; ++group) {
+    int64_t longest = 0;
+    int64_t size = 1;
+    for (const int64_t d : groups.at(group)) {
+      if (size == 1 || c.values.size(d) > c.values.size(longest)) longest = d;
+      size *= c.values.size(d);
+    }
+    const int64_t parts = std::min(needed, ceil_div(size, group == 1 ? static_cast<int64_t>(std::sqrt(most)) : 1));
+    if (parts == 1) continue;
+    const int64_t extent = c.values.size(longest);
+    return for_each_chunk(extent, chunk_length(extent, parts), [&](int64_t start, int64_t length) {
+      maximise_in_chunks(c.along(longest, start, length), groups);
+    });
+  }
+  maximise_columns(c, chunk_length(columns, needed));
+}
+
+struct MatmulMax : Operator {
   static constexpr const char* name = "matmul_max";
+  static constexpr const char* schema = "(Tensor x, Tensor y, *, Tensor? mask=None) -> (Tensor values, Tensor indices)";
+  static constexpr Autocast autocast = Autocast::lower_precision;
 
   static Pair kernel(const Tensor& x, const Tensor& y, const OptionalTensor& mask) {
     const Scores s(name, x, y, mask);
     const Tensor values = at::empty_symint(s.sizes, x.options());
     const Tensor indices = at::empty_symint(s.sizes, x.options().dtype(at::kLong));
-    if (needs_plan(values) && (x.numel() == 0 || !run_fused(s, values, indices)))
-      merge_repeated_reports([&] { run_in_chunks(s.x, s.y, s.mask, values, indices); });
+    if (!needs_plan(values)) return {values, indices};
+    const auto plan = select(argmax::routes(), describe_scores(s, values), native_target_for(values));
+    if (plan->route->role == Role::reference) {
+      maximise_in_chunks({s.x, s.y, s.mask, values, indices}, s.groups());
+      return {values, indices};
+    }
+    const auto describe = [&]() -> Schedule {
+      const std::string detail = static_cast<const argmax::FusedPlan&>(*plan).core.describe();
+      return {{"out", {plan->route->name, detail, 0, 0, plan->shared_bytes}, plan->microseconds}};
+    };
+    issue(values, describe, [&](Stream stream) {
+      plan->route->run(*plan,
+                       {address(s.x), address(s.y), static_cast<const bool*>(address(s.mask)), address(values),
+                        indices.data_ptr<int64_t>()},
+                       stream);
+    });
     return {values, indices};
   }
 
@@ -100,38 +144,27 @@ struct MatmulMax {
     return (mask ? scores.masked_fill(mask->logical_not(), kLowest) : scores).max(-1);
   }
 
-  struct Function : torch::autograd::Function<Function> {
-    static variable_list forward(AutogradContext* ctx, const Tensor& x, const Tensor& y, const OptionalTensor& mask) {
-      const auto [values, indices] = call_below_autograd<MatmulMax>(x, y, mask);
-      ctx->set_materialize_grads(false);
-      ctx->mark_non_differentiable({indices});
-      ctx->save_for_backward({x, y, indices, mask.value_or(Tensor())});
-      return {values, indices};
-    }
+  static auto saved(const Pair& results, const Tensor& x, const Tensor& y, const OptionalTensor& mask) {
+    return std::tuple(x, y, std::get<1>(results), mask.value_or(Tensor()));
+  }
 
-    static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-      if (!grads[0].defined()) return variable_list(3);
-      const variable_list saved = saved_tensors(ctx);
-      const auto [dx, dy] = matmul_max_grad(saved[0], saved[1], saved[2], strided_gradient(grads[0]),
-                                            {ctx->needs_input_grad(0), ctx->needs_input_grad(1)}, if_defined(saved[3]));
-      return {dx, dy, Tensor()};
-    }
-  };
-
-  static Pair record(const Tensor& x, const Tensor& y, const OptionalTensor& mask) {
-    const variable_list results = Function::apply(x, y, mask);
-    return {results[0], results[1]};
+  static Pair backward(const Backprop& back, const Tensor& x, const Tensor& y, const Tensor& indices,
+                       const Tensor& mask) {
+    return matmul_max_grad(x, y, indices, back[0], {back.wants(0), back.wants(1)}, if_defined(mask));
   }
 };
 
 // einsum(equation, x, y).masked_fill(hidden, -inf).max(dim, keepdim), in `dtype`. Only one operand may move along
 // `dim`, and every label that the result lacks must be in both.
-struct EinsumMax {
+struct EinsumMax : Operator {
   static constexpr const char* name = "_einsum_max";
+  static constexpr const char* schema =
+      "(str equation, Tensor x, Tensor y, Tensor? hidden, int dim, bool keepdim, ScalarType dtype) -> (Tensor, Tensor)";
+  static constexpr Autograd autograd = Autograd::decomposed;
 
   static Pair kernel(std::string_view equation, const Tensor& x, const Tensor& y, const OptionalTensor& hidden,
                      int64_t dim, bool keepdim, at::ScalarType dtype) {
-    // Autocast may have been different where the product stood.
+    // The types are those that autocast gave the chain.
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
     std::optional<Aligned> all = align_all(equation, {x.to(dtype), y.to(dtype)});
     TORCH_CHECK(all, "torchops.", name, ": the operands do not fit the equation ", equation);
@@ -149,6 +182,30 @@ struct EinsumMax {
         matmul_max(matrices(all->operands[0]), matrices(all->operands[1]).mT(), if_defined(mask));
     const auto finish = [&](const Tensor& t) { return keepdim ? t.squeeze(-1).unsqueeze(along) : t.squeeze(-1); };
     return {finish(values), finish(indices)};
+  }
+
+  // Inductor would store the scores and read them. For a gradient it writes them again, and multiplies them twice.
+  static Verdict verdict(CallSite& site, std::string_view equation, const Tensor& x, const Tensor& y,
+                         const OptionalTensor& hidden, int64_t dim, bool keepdim, at::ScalarType dtype) {
+    const strided::Target target = site.target(x);
+    const std::array operands{x, y};
+    const bool differentiates = site.differentiates(x) || site.differentiates(y);
+    Cost ours = price(target, [&] { kernel(equation, x, y, hidden, dim, keepdim, dtype); });
+    CallSite own = site;
+    own.unshared = operands;
+    Pricing pricing(own, operands);
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    const Aligned all = align_all(equation, operands).value();
+    const Tensor scores = evaluate(all, {}, pricing);
+    const Cost pass = Cost::of_pass(static_cast<double>(bytes_of(scores)), target);
+    Cost stock = pricing.stock.total() + (differentiates ? 2 : 1) * pass;
+    stock.peak_bytes = bytes_of(scores);
+    // For each result, the backward lists and sorts five words, and reads a row of each operand.
+    const int64_t results = scores.numel() / scores.size(dim);
+    const int64_t row_bytes = c10::multiply_integers(all.operands[0].sizes().slice(scores.dim())) * x.element_size();
+    if (differentiates) ours += 2 * Cost::of_pass(static_cast<double>(results * (row_bytes + 16)), target);
+    ours.peak_bytes += differentiates ? 20 * results : 0;
+    return weigh(site, ours, stock, "its scores need not be stored");
   }
 };
 
@@ -185,13 +242,6 @@ std::array<at::DimVector, 3> Scores::groups() const {
 
 Pair matmul_max(const Tensor& x, const Tensor& y, const OptionalTensor& mask) { return call<MatmulMax>(x, y, mask); }
 
-TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define<MatmulMax>(library, "(Tensor x, Tensor y, *, Tensor? mask=None) -> (Tensor values, Tensor indices)");
-  define_autocast<MatmulMax, at::kCPU>(library);
-  define_autocast<MatmulMax, at::kCUDA>(library);
-  define_decomposed<EinsumMax>(library,
-                               "(str equation, Tensor x, Tensor y, Tensor? hidden, int dim, bool keepdim, ScalarType "
-                               "dtype) -> (Tensor, Tensor)");
-}
+TORCH_LIBRARY_FRAGMENT(torchops, library) { define<MatmulMax, EinsumMax>(library); }
 
 }  // namespace torchops

@@ -3,23 +3,16 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
-#include <c10/core/DeviceGuard.h>
 
 #include "ops/fused/scores.h"
 #include "ops/products/contract.h"
-#include "ops/support/planning.h"
 #include "strided/gemm/argmax/gradient.h"
-
-#ifdef TORCHOPS_CUDA
-#include <c10/cuda/CUDAStream.h>
-#endif
 
 namespace torchops {
 namespace {
 
 using namespace strided;
-using namespace strided::gemm;
-using Pair = std::tuple<Tensor, Tensor>;
+namespace argmax = gemm::argmax;
 
 // The scores with their axes in the order of argmax::Choices, and each operand as one matrix of rows.
 struct Arranged {
@@ -81,17 +74,16 @@ Pair by_indexing(const Arranged& a, const Tensor& indices, const Tensor& g, std:
       return at::where(part(counted), source.index_select(0, part(from)).mul(part(weights)), 0);
     };
     if (!step) return sums.index_put({to}, terms([](const Tensor& t) { return t; }), true).to(g.scalar_type());
-    for (int64_t start = 0; start < to.size(0); start += *step) {
-      const auto part = [&](const Tensor& t) { return t.slice(0, start, start + *step); };
+    for_each_chunk(to.size(0), *step, [&](int64_t start, int64_t length) {
+      const auto part = [&](const Tensor& t) { return t.narrow(0, start, length); };
       g.is_cpu() ? sums.index_add_(0, part(to), terms(part)) : sums.index_put_({part(to)}, terms(part), true);
-    }
+    });
     return sums.to(g.scalar_type());
   };
   return {wanted[0] ? sum(x, of_x, y, of_y) : Tensor(), wanted[1] ? sum(y, of_y, x, of_x) : Tensor()};
 }
 
-// Nothing where the kernels cannot index the results.
-std::optional<argmax::Choices> choices_of(const Arranged& a, const Tensor& indices, const Tensor& g) {
+argmax::Choices choices_of(const Arranged& a, const Tensor& indices, const Tensor& g) {
   const Scores& s = a.s;
   Axes<3> axes;
   for (auto d = a.order.rbegin(); d != a.order.rend(); ++d) {
@@ -101,19 +93,13 @@ std::optional<argmax::Choices> choices_of(const Arranged& a, const Tensor& indic
     if (s.mask.defined()) attach(axis, 2, s.mask, *d);
     if (axis.size > 1) axes.push_back(axis);
   }
-  const argmax::Choices choices{project(axes, 0, 1, 2), s.mask.defined() && s.mask.size(-1) > 1 ? s.mask.stride(-1) : 0,
-                                a.counts[2].expect_int(), a.counts[1].expect_int(), s.y.size(-2)};
-  const Target target = target_for(g);
-  const bool fits = choices.results.size() <= kMaxRank && std::max(g.numel(), choices.y_rows()) < INT32_MAX - 4096;
-  return fits && target.cuda && !g.is_cpu() && target.routes != Routes::reference ? std::optional(choices)
-                                                                                  : std::nullopt;
+  return {project(axes, 0, 1, 2), s.mask.defined() && s.mask.size(-1) > 1 ? s.mask.stride(-1) : 0,
+          a.counts[2].expect_int(), a.counts[1].expect_int(), s.y.size(-2)};
 }
 
 #ifdef TORCHOPS_CUDA
 Pair by_kernels(const Arranged& a, const argmax::Choices& choices, const Tensor& indices, const Tensor& g,
-                std::array<bool, 2> wanted) {
-  const c10::DeviceGuard guard(g.device());
-  const Stream stream = c10::cuda::getCurrentCUDAStream();
+                std::array<bool, 2> wanted, Stream stream) {
   const Dtype dtype = *engine_type(g.scalar_type());
   const at::TensorOptions wide = g.options().dtype(at::toOpMathType(g.scalar_type()));
   const auto words = [&](int64_t n) { return at::empty({n}, g.options().dtype(at::kInt)); };
@@ -150,8 +136,11 @@ Pair by_kernels(const Arranged& a, const argmax::Choices& choices, const Tensor&
 }
 #endif
 
-struct MatmulMaxGrad {
+struct MatmulMaxGrad : Operator {
   static constexpr const char* name = "matmul_max_grad";
+  static constexpr const char* schema =
+      "(Tensor x, Tensor y, Tensor indices, Tensor out_grad, bool[2] output_mask=[True, True], *, Tensor? mask=None) "
+      "-> (Tensor, Tensor)";
 
   static Scores checked(const Tensor& x, const Tensor& y, const Tensor& indices, const Tensor& g,
                         const OptionalTensor& mask) {
@@ -179,23 +168,33 @@ struct MatmulMaxGrad {
                      std::array<bool, 2> wanted, const OptionalTensor& mask) {
     const Scores s = checked(x, y, indices, g, mask);
     const Arranged a(s);
-    if (g.is_meta() || g.numel() == 0 || x.numel() == 0) {
-      if (needs_plan(g) && x.numel() != 0) {
-        const char* route = choices_of(a, indices, g) ? "gather" : "loops";
-        if (wanted[0]) report("dx", {route, "the rows of y that were chosen"});
-        if (wanted[1]) report("dy", {route, "the rows of x that chose each, in order"});
-      }
-      const auto zeros = [](bool yes, const Tensor& t) {
-        return yes ? t.new_empty_strided_symint(t.sym_sizes(), dense_strides(t)).zero_() : Tensor();
+    const auto empty = [](bool yes, const Tensor& t) {
+      return yes ? at::empty_strided_symint(t.sym_sizes(), dense_strides(t), t.options()) : Tensor();
+    };
+    Pair gradients;
+    if (needs_plan(g) && x.numel() != 0) {
+      const argmax::Choices choices = choices_of(a, indices, g);
+      const argmax::GradientRoute& route = *select(argmax::gradient_routes(), choices, native_target_for(g))->route;
+      const auto describe = [&] {
+        Schedule steps;
+        if (wanted[0]) steps.push_back({"dx", {route.name, "the rows of y that were chosen"}});
+        if (wanted[1]) steps.push_back({"dy", {route.name, "the rows of x that chose each, in order"}});
+        return steps;
       };
-      return {zeros(wanted[0], x), zeros(wanted[1], y)};
-    }
+      issue(g, describe, [&]([[maybe_unused]] Stream stream) {
 #ifdef TORCHOPS_CUDA
-    if (const auto choices = choices_of(a, indices, g))
-      return shaped(a, by_kernels(a, *choices, indices, g, wanted), x, y);
+        if (route.role != Role::reference) return void(gradients = by_kernels(a, choices, indices, g, wanted, stream));
 #endif
-    constexpr int64_t kTermsAtOnce = 1 << 21;
-    return shaped(a, by_indexing(a, indices, g, wanted, ceil_div(kTermsAtOnce, x.size(-1))), x, y);
+        constexpr int64_t kTermsAtOnce = 1 << 21;
+        gradients = by_indexing(a, indices, g, wanted, ceil_div(kTermsAtOnce, x.size(-1)));
+      });
+      if (!g.is_meta()) return shaped(a, gradients, x, y);
+    }
+    gradients = {empty(wanted[0], x), empty(wanted[1], y)};
+    issue(g, [&](Stream /*stream*/) {
+      for (const Tensor& t : as_list(gradients)) t.defined() ? void(t.zero_()) : void();
+    });
+    return gradients;
   }
 
   static Pair stock(const Tensor& x, const Tensor& y, const Tensor& indices, const Tensor& g,
@@ -204,8 +203,6 @@ struct MatmulMaxGrad {
     const Arranged a(s);
     return shaped(a, by_indexing(a, indices, g, wanted, std::nullopt), x, y);
   }
-
-  static constexpr auto record = stock;
 };
 
 }  // namespace
@@ -215,10 +212,6 @@ Pair matmul_max_grad(const Tensor& x, const Tensor& y, const Tensor& indices, co
   return call<MatmulMaxGrad>(x, y, indices, g, wanted, mask);
 }
 
-TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define<MatmulMaxGrad>(library,
-                        "(Tensor x, Tensor y, Tensor indices, Tensor out_grad, bool[2] output_mask=[True, True], *, "
-                        "Tensor? mask=None) -> (Tensor, Tensor)");
-}
+TORCH_LIBRARY_FRAGMENT(torchops, library) { define<MatmulMaxGrad>(library); }
 
 }  // namespace torchops

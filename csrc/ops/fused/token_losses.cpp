@@ -7,16 +7,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/where.h>
-#include <c10/core/DeviceGuard.h>
 
 #include "ops/products/contract.h"
 #include "ops/reductions/records.h"
-#include "ops/support/planning.h"
 #include "strided/loss/cross_entropy.h"
-
-#ifdef TORCHOPS_CUDA
-#include <c10/cuda/CUDAStream.h>
-#endif
 
 namespace torchops {
 namespace {
@@ -31,8 +25,8 @@ constexpr int64_t kLeastLogits = int64_t{1} << 24;
 // The classes are cut at a multiple of this, so that all but a few of them go at BLAS's aligned speed.
 constexpr int64_t kAlignedClasses = 64;
 
-void replace_on_cpu(const TokenJob& job, const Tensor& logits, const Tensor& targets, const Tensor& scales,
-                    const Tensor& losses) {
+void replace_with_aten(const TokenJob& job, const Tensor& logits, const Tensor& targets, const Tensor& scales,
+                       const Tensor& losses) {
   const Tensor counts = targets.ne(job.ignored).unsqueeze(1);
   const Tensor places = at::where(counts, targets.unsqueeze(1), 0);
   const Tensor weights = job.class_weights.value_or(at::ones({logits.size(1)}, losses.options()));
@@ -48,19 +42,32 @@ void replace_on_cpu(const TokenJob& job, const Tensor& logits, const Tensor& tar
 }
 
 // Writes the rows' losses, and their gradient over them if there are scales.
-void replace(const TokenJob& job, const Tensor& logits, const Tensor& targets, const Tensor& scales,
-             const Tensor& losses) {
-  if (logits.is_meta())
-    return report("loss", {target_for(logits).cuda ? "rows" : "loops", c10::str("rows=", logits.size(0)), 0,
-                           logits.size(0) * logits.stride(0) * logits.element_size()});
-  if (logits.is_cpu()) return replace_on_cpu(job, logits, targets, scales, losses);
-#ifdef TORCHOPS_CUDA
-  const c10::DeviceGuard guard(logits.device());
-  loss::run({*engine_type(logits.scalar_type()), address(logits), logits.size(0), logits.size(1), logits.stride(0),
-             targets.const_data_ptr<int64_t>(), job.ignored, job.smoothing,
-             address(job.class_weights.value_or(Tensor())), address(scales), address(losses)},
-            target_for(logits), c10::cuda::getCurrentCUDAStream());
-#endif
+void replace_logits(const TokenJob& job, const Tensor& logits, const Tensor& targets, const Tensor& scales,
+                    const Tensor& losses) {
+  const loss::CrossEntropy rows{.dtype = *engine_type(logits.scalar_type()),
+                                .rows = logits.size(0),
+                                .classes = logits.size(1),
+                                .pitch = logits.stride(0),
+                                .ignored = job.ignored,
+                                .smoothing = job.smoothing,
+                                .differentiates = scales.defined()};
+  const Target target = native_target_for(logits);
+  const auto plan = select(loss::routes(), rows, target);
+  const auto describe = [&]() -> Schedule {
+    const int64_t bytes = rows.rows * rows.pitch * logits.element_size();
+    const Cost cost = Cost::of_pass(static_cast<double>(rows.differentiates ? 2 * bytes : bytes), target);
+    return {{"loss", {plan->route->name, c10::str("rows=", rows.rows), 0, bytes}, cost.device}};
+  };
+  issue(logits, describe, [&](Stream stream) {
+    if (plan->route->role == Role::reference) return replace_with_aten(job, logits, targets, scales, losses);
+    loss::CrossEntropy all = rows;
+    all.logits = address(logits);
+    all.targets = targets.const_data_ptr<int64_t>();
+    all.class_weights = address(job.class_weights.value_or(Tensor()));
+    all.scales = address(scales);
+    all.losses = address(losses);
+    plan->route->run(*plan, all, stream);
+  });
 }
 
 void run_chunks(const TokenJob& job, const std::array<Tensor, 4>& results) {
@@ -68,14 +75,16 @@ void run_chunks(const TokenJob& job, const std::array<Tensor, 4>& results) {
   const Tensor& dw = results[2];
   const int64_t tokens = job.x.size(0);
   const int64_t classes = job.weights.size(0);
-  const int64_t most = target_for(job.x).cuda ? std::max(kGpuRows, kLeastLogits / classes) : kCpuRows;
-  const int64_t step = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), 128));
-  const Tensor buffer = at::empty({step, round_up(classes, kAlignedClasses)}, job.x.options()).slice(1, 0, classes);
+  // Padding to an aligned range costs at most an eighth of a row.
+  const int64_t pitch = round_up(classes, classes >= 8 * kAlignedClasses ? kAlignedClasses : loss::kLogitGroup);
+  const int64_t most = target_for(job.x).cuda ? std::max(kGpuRows, kLeastLogits / pitch) : kCpuRows;
+  const int64_t step = chunk_length(tokens, ceil_div(tokens, most));
+  const Tensor buffer = at::empty({step, pitch}, job.x.options()).slice(1, 0, classes);
   const int64_t cut =
       classes * job.x.element_size() % kVectorBytes == 0 ? 0 : classes / kAlignedClasses * kAlignedClasses;
   const bool differentiates = job.wanted[0] || job.wanted[1] || job.wanted[2];
-  for (int64_t start = 0; start < tokens; start += step) {
-    const auto rows = [&](const Tensor& t) { return t.slice(0, start, start + step); };
+  for_each_chunk(tokens, step, [&](int64_t start, int64_t length) {
+    const auto rows = [&](const Tensor& t) { return t.narrow(0, start, length); };
     const Tensor x = rows(job.x);
     const Tensor logits = buffer.slice(0, 0, x.size(0));
     // Calls visit(logits, weights, first class, end) for each range of the classes.
@@ -88,7 +97,7 @@ void run_chunks(const TokenJob& job, const std::array<Tensor, 4>& results) {
       contract(Matrices::of(x, "input"), Matrices::of(w, "linear_weight").transposed(), Matrices::of(part, "logits"),
                job.bias ? Scaling{1, 1, job.bias->slice(0, begin, end)} : Scaling{});
     });
-    replace(job, logits, rows(job.targets), differentiates ? rows(*job.scales) : Tensor(), rows(results[0]));
+    replace_logits(job, logits, rows(job.targets), differentiates ? rows(*job.scales) : Tensor(), rows(results[0]));
     for_each_range([&](const Tensor& part, const Tensor& w, int64_t begin, int64_t end) {
       const Matrices g = Matrices::of(part, "logits");
       if (job.wanted[0]) {
@@ -100,44 +109,21 @@ void run_chunks(const TokenJob& job, const std::array<Tensor, 4>& results) {
         contract(g.transposed(), Matrices::of(x, "input"), Matrices::of(to, "dweight"), {1, start > 0 ? 1 : 0, to});
       }
     });
-    if (!job.wanted[2]) continue;
+    if (!job.wanted[2]) return;
     const Dims dims("linear_cross_entropy", {0}, logits.sym_sizes(), /*keepdim=*/false);
-    const Tensor sums = sum_kernel(SumKind::sum, logits, dims, results[3].scalar_type(), dense_strides(logits));
-    if (explaining()) rename_last_report("dbias");
-    start == 0 ? results[3].copy_(sums) : results[3].add_(sums);
-  }
+    const Tensor sums = recorded_as("dbias", [&] {
+      return sum_kernel(SumKind::sum, logits, dims, results[3].scalar_type(), dense_strides(logits));
+    });
+    issue(sums, [&](Stream /*stream*/) { start == 0 ? results[3].copy_(sums) : results[3].add_(sums); });
+  });
 }
 
-struct TokenLosses {
+struct TokenLosses : Operator {
   static constexpr const char* name = "_token_losses";
-
-  static void check(const TokenJob& job) {
-    static constexpr const char* kOp = "linear_cross_entropy";
-    const auto& [x, weights, targets, bias, class_weights, scales, ignored, smoothing, wanted] = job;
-    TORCH_CHECK(x.dim() == 2 && weights.dim() == 2 && same_sizes(x.sym_size(1), weights.sym_size(1)), "torchops.", kOp,
-                ": the rows of input ", x.sym_sizes(), " and of linear_weight ", weights.sym_sizes(),
-                " must be as long");
-    TORCH_CHECK(is_real_floating(x.scalar_type()), "torchops.", kOp, " takes real floating types, not ",
-                x.scalar_type());
-    TORCH_CHECK(!TORCH_GUARD_OR_FALSE(weights.sym_size(0).sym_eq(0)) &&
-                    !TORCH_STATICALLY_KNOWN_TRUE(weights.sym_size(0).sym_gt(1 << 30)),
-                "torchops.", kOp, ": linear_weight ", weights.sym_sizes(), " must have from 1 to 2^30 classes");
-    TORCH_CHECK(smoothing >= 0 && smoothing <= 1, "torchops.", kOp, ": label_smoothing must be between 0 and 1, not ",
-                smoothing);
-    TORCH_CHECK(scales || !(wanted[0] || wanted[1] || wanted[2]), "torchops.", name, ": a gradient needs scales");
-    check_alike(kOp, "input", x, "linear_weight", weights);
-    const auto check_vector = [&job](const char* label, const OptionalTensor& t, const Tensor& along,
-                                     at::ScalarType type) {
-      TORCH_CHECK(!t || (same_sizes(t->sym_sizes(), along.sym_size(0)) && t->scalar_type() == type &&
-                         t->device() == job.x.device()),
-                  "torchops.", kOp, ": ", label, " must be ", along.sym_size(0), " of ", type, " on ", job.x.device(),
-                  ", but it is ", t->sym_sizes(), " of ", t->scalar_type(), " on ", t->device());
-    };
-    check_vector("target", targets, x, at::kLong);
-    check_vector("linear_bias", bias, weights, x.scalar_type());
-    check_vector("weight", class_weights, weights, at::toOpMathType(x.scalar_type()));
-    check_vector("scales", scales, x, at::toOpMathType(x.scalar_type()));
-  }
+  static constexpr const char* schema =
+      "(Tensor x, Tensor weights, Tensor targets, Tensor? bias, Tensor? class_weights, Tensor? scales, int ignored, "
+      "float smoothing, bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor)";
+  static constexpr Autograd autograd = Autograd::none;
 
   static std::tuple<Tensor, Tensor, Tensor, Tensor> kernel(const Tensor& x, const Tensor& weights,
                                                            const Tensor& targets, const OptionalTensor& bias,
@@ -149,7 +135,7 @@ struct TokenLosses {
     const auto dense = [](const OptionalTensor& t) { return t ? OptionalTensor(t->contiguous()) : t; };
     const TokenJob job{x,         weights, targets.contiguous(), bias, dense(class_weights), dense(scales), ignored,
                        smoothing, wanted};
-    check(job);
+    check_tokens(job);
     const at::TensorOptions wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
     const auto empty = [&](bool yes, Sizes sizes) { return at::empty_symint(yes ? sizes : Sizes({0}), wide); };
     const std::array<Tensor, 4> results{empty(true, x.sym_size(0)), empty(wanted[0], x.sym_sizes()),
@@ -162,7 +148,7 @@ struct TokenLosses {
       at::_assert_async(valid, kMessage);
     }
     if (needs_plan(results[0])) {
-      merge_repeated_reports([&] { run_chunks(job, results); });
+      run_chunks(job, results);
     } else if (!x.is_meta()) {
       for (const Tensor& result : results) result.zero_();
     }
@@ -172,17 +158,38 @@ struct TokenLosses {
 
 }  // namespace
 
+void check_tokens(const TokenJob& job) {
+  static constexpr const char* kOp = "linear_cross_entropy";
+  const auto& [x, weights, targets, bias, class_weights, scales, ignored, smoothing, wanted] = job;
+  TORCH_CHECK(x.dim() == 2 && weights.dim() == 2 && same_sizes(x.sym_size(1), weights.sym_size(1)), "torchops.", kOp,
+              ": the rows of input ", x.sym_sizes(), " and of linear_weight ", weights.sym_sizes(), " must be as long");
+  TORCH_CHECK(is_real_floating(x.scalar_type()), "torchops.", kOp, " takes real floating types, not ", x.scalar_type());
+  TORCH_CHECK(!TORCH_GUARD_OR_FALSE(weights.sym_size(0).sym_eq(0)) &&
+                  !TORCH_STATICALLY_KNOWN_TRUE(weights.sym_size(0).sym_gt(1 << 30)),
+              "torchops.", kOp, ": linear_weight ", weights.sym_sizes(), " must have from 1 to 2^30 classes");
+  TORCH_CHECK(smoothing >= 0 && smoothing <= 1, "torchops.", kOp, ": label_smoothing must be between 0 and 1, not ",
+              smoothing);
+  TORCH_CHECK(scales || !(wanted[0] || wanted[1] || wanted[2]), "torchops.", kOp, ": a gradient needs scales");
+  check_alike(kOp, "input", x, "linear_weight", weights);
+  const auto check_vector = [&job](const char* label, const OptionalTensor& t, const Tensor& along,
+                                   at::ScalarType type) {
+    TORCH_CHECK(!t || (same_sizes(t->sym_sizes(), along.sym_size(0)) && t->scalar_type() == type &&
+                       t->device() == job.x.device()),
+                "torchops.", kOp, ": ", label, " must be ", along.sym_size(0), " of ", type, " on ", job.x.device(),
+                ", but it is ", t->sym_sizes(), " of ", t->scalar_type(), " on ", t->device());
+  };
+  check_vector("target", targets, x, at::kLong);
+  check_vector("linear_bias", bias, weights, x.scalar_type());
+  check_vector("weight", class_weights, weights, at::toOpMathType(x.scalar_type()));
+  check_vector("scales", scales, x, at::toOpMathType(x.scalar_type()));
+}
+
 std::array<Tensor, 4> token_losses(const TokenJob& job) {
   const auto [losses, dx, dw, db] = call_below_autograd<TokenLosses>(
       job.x, job.weights, job.targets, job.bias, job.class_weights, job.scales, job.ignored, job.smoothing, job.wanted);
   return {losses, dx, dw, db};
 }
 
-TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define_inner<TokenLosses>(
-      library,
-      "(Tensor x, Tensor weights, Tensor targets, Tensor? bias, Tensor? class_weights, Tensor? scales, "
-      "int ignored, float smoothing, bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor)");
-}
+TORCH_LIBRARY_FRAGMENT(torchops, library) { define<TokenLosses>(library); }
 
 }  // namespace torchops

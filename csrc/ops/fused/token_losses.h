@@ -15,6 +15,8 @@ struct TokenJob {
   std::array<bool, 3> wanted;
 };
 
+void check_tokens(const TokenJob& job);
+
 // Each row's loss, and the gradients of x, the weights and the bias, all in the accumulator type. A gradient that is
 // not wanted is empty. It is torchops::_token_losses, through the dispatcher, and is not differentiable.
 std::array<Tensor, 4> token_losses(const TokenJob& job);

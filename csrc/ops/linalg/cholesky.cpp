@@ -4,82 +4,107 @@
 
 #include "ops/linalg/factor.h"
 #include "ops/products/product.h"
-#include "ops/support/autocast.h"
 #include "ops/support/copy.h"
-#include "ops/support/planning.h"
+#include "strided/linalg/factor/schedule.h"
 
 namespace torchops {
 namespace {
 
-using Pair = std::tuple<Tensor, Tensor>;
-
-// The four blocks of a batch of matrices, whose first diagonal block has this order.
+// The parts of a batch of matrices that a step works on. `whole` is its diagonal block, and the rest are the quarters.
 struct Blocks {
-  Blocks(const Tensor& t, int64_t leading)
-      : first(t.slice(-2, 0, leading).slice(-1, 0, leading)),
-        below(t.slice(-2, leading).slice(-1, 0, leading)),
-        beside(t.slice(-2, 0, leading).slice(-1, leading)),
-        last(t.slice(-2, leading).slice(-1, leading)) {}
+  Blocks(const Tensor& t, const strided::factor::Step& step)
+      : whole(step.end - step.begin == t.size(-1) ? t
+                                                  : t.slice(-2, step.begin, step.end).slice(-1, step.begin, step.end)) {
+    if (step.action != strided::factor::Action::panel) return;
+    const auto quarter = [&](bool lower, bool right) {
+      const auto half = [&](const Tensor& part, int64_t dim, bool second) {
+        return second ? part.slice(dim, step.middle - step.begin) : part.slice(dim, 0, step.middle - step.begin);
+      };
+      return half(half(whole, -2, lower), -1, right);
+    };
+    first = quarter(false, false), beside = quarter(false, true), below = quarter(true, false),
+    last = quarter(true, true);
+  }
 
-  Tensor first, below, beside, last;
+  Tensor whole, first, beside, below, last;
 };
 
-// l l^H = a, for views whose lower triangles count. `l` may be `a`.
-void factor(const Tensor& a, const Tensor& l, const Tensor& info, int64_t first_row, const std::string& name) {
-  const Factoring job{Operation::cholesky, {a, {}, l, {}, {}, false, false, false}, info, first_row};
-  const auto plan = job.plan();
-  if (job.run(*plan, name)) return;
-  if (plan->leading == 0) {
-    if (l.is_meta()) return;
-    auto [block, failed] = at::linalg_cholesky_ex(a);
+// Calls visit(step, name) for each step of the job. `name` is that of the result, or of a block of it.
+template <class Visit>
+void for_each_step(const Factoring& job, const std::string& result, Visit visit) {
+  const FullPrecision guard;
+  merging_repeats([&] {
+    const std::string block = result + " block";
+    const std::vector<strided::factor::Step> steps = make_schedule(job.problem(), native_target_for(job.systems.x));
+    for (const auto& step : steps) visit(step, &step == steps.data() ? result : block);
+  });
+}
+
+// ATen's factorisation of a diagonal block. An earlier block's failure stays in info.
+void factor_with_aten(const Factoring& job) {
+  auto [block, failed] = at::linalg_cholesky_ex(job.systems.m);
+  if (job.check_nan) {
     // cuSOLVER reports no failure at a NaN.
     const auto [broken, place] = block.diagonal(0, -2, -1).isnan().max(-1);
     failed = at::where(broken & (failed.eq(0) | place.lt(failed)), place + 1, failed);
-    l.copy_(block);
-    info.copy_(first_row == 0 ? failed : at::where(info.ne(0) | failed.eq(0), info, failed + first_row));
-    return;
   }
-  const Blocks from(a, plan->leading);
-  const Blocks to(l, plan->leading);
-  const bool in_place = a.is_same(l);
-  factor(in_place ? to.first : from.first, to.first, info, first_row, "out block");
-  substitute({to.first, from.below.mT(), to.below.mT(), {}, {}, false, false, l.is_complex()}, "out panel", 0);
-  const Matrices panel = Matrices::of(to.below, "out");
-  contract(panel, panel.adjoint(), Matrices::of(to.last, "out update"), {-1, 1, in_place ? to.last : from.last});
-  if (!l.is_meta()) to.beside.zero_();
-  factor(to.last, to.last, info, first_row + plan->leading, "out block");
+  job.systems.x.copy_(block);
+  job.info.copy_(job.first_row == 0 ? failed
+                                    : at::where(job.info.ne(0) | failed.eq(0), job.info, failed + job.first_row));
 }
 
-// The gradient of l l^T, from the lower triangle of g, which is l's. They are real, and `da` may be `g`.
-void differentiate(const Tensor& l, const Tensor& g, const Tensor& da, const std::string& name) {
-  const Factoring job{Operation::cholesky_grad, {l, g, da, {}, {}, false, false, false}};
-  const auto plan = job.plan();
-  if (job.run(*plan, name)) return;
-  if (plan->leading == 0) {
-    const Tensor product = torchops::matmul(l, g.tril(), /*transpose_x=*/true).tril_();
-    if (!da.is_meta()) da.copy_(product).add_(product.tril_(-1).mT()).mul_(0.5);
-    for (const Tensor& side : {da, da.mT()})
-      substitute({l.mT(), side, side, {}, {}, true, false, false}, "da solve", 0);
-    return;
-  }
-  const Blocks factor(l, plan->leading);
-  const Blocks from(g, plan->leading);
-  const Blocks to(da, plan->leading);
-  const bool in_place = g.is_same(da);
-  const Matrices panel = Matrices::of(factor.below, "out");
-  differentiate(factor.last, in_place ? to.last : from.last, to.last, "da block");
-  contract(Matrices::of(to.last, "da"), panel, Matrices::of(to.below, "da update"),
-           {-1, 0.5, in_place ? to.below : from.below});
-  // The panel is solved into the place of its mirror image, and copied back.
-  substitute({factor.first.mT(), to.below.mT(), to.beside, {}, {}, true, false, false}, "da panel", 0);
-  if (!da.is_meta()) copy_values(to.beside.mT(), to.below);
-  contract(Matrices::of(to.beside, "da"), panel, Matrices::of(to.first, "da update"),
-           {-2, 1, in_place ? to.first : from.first});
-  differentiate(factor.first, to.first, to.first, "da block");
+// l l^H = a, for views whose lower triangles count.
+void factor_blocks(const Tensor& a, const Tensor& l, const Tensor& info, bool check_nan) {
+  Factoring job{.operation = Operation::cholesky, .systems = {.m = a, .x = l}, .info = info, .check_nan = check_nan};
+  for_each_step(job, "out", [&](const strided::factor::Step& step, const std::string& name) {
+    // Past the first rows, an update has already moved the matrix into the factor's place.
+    const Blocks to(l, step);
+    const Blocks from = step.begin == 0 ? Blocks(a, step) : to;
+    if (step.action == strided::factor::Action::block) {
+      job.systems = {.m = from.whole, .x = to.whole};
+      job.first_row = step.begin;
+      return job.run(*job.plan(), name, [&] {
+        if (step.middle == step.begin) factor_with_aten(job);
+      });
+    }
+    solve_triangular_systems({.m = to.first, .b = from.below.mT(), .x = to.below.mT(), .conj = l.is_complex()},
+                             "out panel");
+    const Matrices panel = Matrices::of(to.below, "out");
+    contract(panel, panel.adjoint(), Matrices::of(to.last, "out update"), {-1, 1, from.last});
+    issue(l, [&](Stream /*stream*/) { to.beside.zero_(); });
+  });
 }
 
-struct CholeskyGrad {
+// The gradient of l l^T, from the lower triangle of g, which is l's. They are real.
+void differentiate_blocks(const Tensor& l, const Tensor& g, const Tensor& da) {
+  Factoring job{.operation = Operation::cholesky_grad, .systems = {.m = l, .b = g, .x = da}};
+  for_each_step(job, "da", [&](const strided::factor::Step& step, const std::string& name) {
+    const Blocks factor(l, step);
+    const Blocks to(da, step);
+    const Blocks from = step.end == l.size(-1) ? Blocks(g, step) : to;
+    if (step.action == strided::factor::Action::block) {
+      job.systems = {.m = factor.whole, .b = from.whole, .x = to.whole};
+      const auto plan = job.plan();
+      job.run(*plan, name);
+      if (has_kernel(*plan) || step.middle != step.begin) return;
+      const Tensor product = torchops::matmul(factor.whole, from.whole.tril(), /*transpose_x=*/true).tril_();
+      issue(da, [&](Stream /*stream*/) { to.whole.copy_(product).add_(product.tril_(-1).mT()).mul_(0.5); });
+      for (const Tensor& side : {to.whole, to.whole.mT()})
+        solve_triangular_systems({.m = factor.whole.mT(), .b = side, .x = side, .upper = true}, "da solve");
+      return;
+    }
+    const Matrices panel = Matrices::of(factor.below, "out");
+    contract(Matrices::of(to.last, "da"), panel, Matrices::of(to.below, "da update"), {-1, 0.5, from.below});
+    // The panel is solved into the place of its mirror image, and copied back.
+    solve_triangular_systems({.m = factor.first.mT(), .b = to.below.mT(), .x = to.beside, .upper = true}, "da panel");
+    issue(da, [&](Stream /*stream*/) { copy_values(to.beside.mT(), to.below); });
+    contract(Matrices::of(to.beside, "da"), panel, Matrices::of(to.first, "da update"), {-2, 1, from.first});
+  });
+}
+
+struct CholeskyGrad : Operator {
   static constexpr const char* name = "cholesky_grad";
+  static constexpr const char* schema = "(Tensor out, Tensor out_grad, *, bool upper=False) -> Tensor";
 
   static Tensor kernel(const Tensor& out, const Tensor& g, bool upper) {
     // Torch's complex gradient has a skew-Hermitian part, which only its own formula gives.
@@ -87,10 +112,8 @@ struct CholeskyGrad {
     check_square_result(name, out, g);
     Tensor da = empty_by_columns(out.sym_sizes(), out.options());
     if (!needs_plan(da)) return da;
-    const FullPrecision guard;
     // It is symmetric, so it is written in the order in which the lower triangle of an upper factor's transpose lies.
-    merge_repeated_reports(
-        [&] { differentiate(transposed_if(upper, out), transposed_if(upper, g), transposed_if(upper, da), "da"); });
+    differentiate_blocks(transposed_if(upper, out), transposed_if(upper, g), transposed_if(upper, da));
     return da;
   }
 
@@ -102,68 +125,74 @@ struct CholeskyGrad {
     const Tensor half = torchops::triangular_solve(l.conj(), product.add(product.tril(-1).mH()).mul(0.5), false, true);
     return torchops::triangular_solve(l, half, /*upper=*/false, /*transpose=*/false, /*left=*/false);
   }
-
-  static constexpr auto record = stock;
 };
 
-struct CholeskyEx {
+// Without `check_nan`, a matrix that holds NaN gives NaN and does not fail, as with torch on a GPU.
+struct CholeskyEx : Operator {
   static constexpr const char* name = "cholesky_ex";
+  static constexpr const char* schema =
+      "(Tensor a, *, bool upper=False, bool check_errors=False, bool check_nan=True) -> (Tensor L, Tensor info)";
+  static constexpr Autocast autocast = Autocast::float32_on_cpu;
 
-  static Pair kernel(const Tensor& a, bool upper, bool check_errors) {
+  static Pair kernel(const Tensor& a, bool upper, bool check_errors, bool check_nan) {
     check_square(name, "a", a);
     const Tensor info = info_for(a);
     const Tensor out = empty_by_columns(a.sym_sizes(), a.options());
     if (!needs_plan(out)) return {out, info};
-    const FullPrecision guard;
-    merge_repeated_reports([&] { factor(transposed_if(upper, a), transposed_if(upper, out), info, 0, "out"); });
+    factor_blocks(transposed_if(upper, a), transposed_if(upper, out), info, check_nan);
     if (check_errors && !a.is_meta()) check_info(info, "linalg.cholesky_ex");
     return {out, info};
   }
 
-  static Pair stock(const Tensor& a, bool upper, bool check_errors) {
+  static Pair stock(const Tensor& a, bool upper, bool check_errors, bool /*check_nan*/) {
     return at::linalg_cholesky_ex(a, upper, check_errors);
   }
 
-  struct Function : torch::autograd::Function<Function> {
-    static variable_list forward(AutogradContext* ctx, const Tensor& a, bool upper, bool check_errors) {
-      const auto [out, info] = call_below_autograd<CholeskyEx>(a, upper, check_errors);
-      ctx->set_materialize_grads(false);
-      ctx->mark_non_differentiable({info});
-      ctx->save_for_backward({out});
-      ctx->saved_data["upper"] = upper;
-      return {out, info};
-    }
+  static auto saved(const Pair& results, const Tensor& /*a*/, bool upper, bool /*check_errors*/, bool /*check_nan*/) {
+    return std::tuple(std::get<0>(results), upper);
+  }
+  static Tensor backward(const Backprop& back, const Tensor& out, bool upper) {
+    return call<CholeskyGrad>(out, back[0], upper);
+  }
 
-    static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-      if (!grads[0].defined()) return variable_list(3);
-      return {call<CholeskyGrad>(saved_tensors(ctx)[0], strided_gradient(grads[0]), ctx->saved_data["upper"].toBool()),
-              Tensor(), Tensor()};
-    }
-  };
-
-  static Pair record(const Tensor& a, bool upper, bool check_errors) {
-    const variable_list results = Function::apply(a, upper, check_errors);
-    return {results[0], results[1]};
+  static Verdict verdict(CallSite& site, const Tensor& a, bool /*upper*/, bool /*check_errors*/, bool /*check_nan*/) {
+    return factoring_verdict(site, Operation::cholesky, a, a);
+  }
+  static auto from_linalg(const Tensor& a, bool upper, bool check_errors) {
+    return std::tuple(a, upper, check_errors, false);
+  }
+  // linalg.cholesky calls it.
+  static std::vector<Rule> replaces() {
+    return {rule<CholeskyEx, from_linalg>("cholesky", "linalg_cholesky_ex", Keys::both)};
   }
 };
 
-struct Cholesky {
+struct Cholesky : Operator {
   static constexpr const char* name = "cholesky";
+  static constexpr const char* schema = "(Tensor a, *, bool upper=False, bool check_nan=True) -> Tensor";
+  static constexpr Autograd autograd = Autograd::decomposed;
 
-  static Tensor kernel(const Tensor& a, bool upper) {
-    const auto [out, info] = call<CholeskyEx>(a, upper, false);
-    check_info(info, "linalg.cholesky");
+  static Tensor raising(const char* api, const Tensor& a, bool upper, bool check_nan) {
+    const auto [out, info] = call<CholeskyEx>(a, upper, false, check_nan);
+    check_info(info, api);
     return out;
   }
+  static Tensor kernel(const Tensor& a, bool upper, bool check_nan) {
+    return raising("linalg.cholesky", a, upper, check_nan);
+  }
+
+  static Verdict verdict(CallSite& site, const Tensor& a, bool /*upper*/, bool /*check_nan*/) {
+    return factoring_verdict(site, Operation::cholesky, a, a);
+  }
+  static Tensor substitute(const CallSite& /*site*/, const Tensor& a, bool upper, bool check_nan) {
+    return raising(name, a, upper, check_nan);
+  }
+  static auto from_legacy(const Tensor& a, bool upper) { return std::tuple(a, upper, false); }
+  static std::vector<Rule> replaces() { return {rule<Cholesky, from_legacy>(name, name, Keys::both)}; }
 };
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define<CholeskyEx>(library, "(Tensor a, *, bool upper=False, bool check_errors=False) -> (Tensor L, Tensor info)");
-  define_decomposed<Cholesky>(library, "(Tensor a, *, bool upper=False) -> Tensor");
-  define<CholeskyGrad>(library, "(Tensor out, Tensor out_grad, *, bool upper=False) -> Tensor");
-  define_in_float<CholeskyEx>(library);
-}
+TORCH_LIBRARY_FRAGMENT(torchops, library) { define<CholeskyEx, Cholesky, CholeskyGrad>(library); }
 
 }  // namespace torchops

@@ -2,22 +2,18 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/cholesky_solve.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/ones.h>
 
+#include "ops/compat/gradients.h"
 #include "ops/linalg/factor.h"
 #include "ops/products/product.h"
-#include "ops/support/autocast.h"
-#include "ops/support/planning.h"
 
 namespace torchops {
 namespace {
 
-using Pair = std::tuple<Tensor, Tensor>;
-
 // An upper factor is the adjoint of a lower one.
 Factoring solving(const Tensor& factor, bool upper, const Tensor& b, const Tensor& x) {
-  return {Operation::cholesky_solve,
-          {transposed_if(upper, factor), b, x, {}, {}, false, false, upper && factor.is_complex()}};
+  return {.operation = Operation::cholesky_solve,
+          .systems = {.m = transposed_if(upper, factor), .b = b, .x = x, .conj = upper && factor.is_complex()}};
 }
 
 Tensor by_two_solves(const Tensor& b, const Tensor& factor, bool upper) {
@@ -25,17 +21,19 @@ Tensor by_two_solves(const Tensor& b, const Tensor& factor, bool upper) {
   return torchops::triangular_solve(upper ? factor : factor.conj(), half, upper, /*transpose=*/!upper);
 }
 
-struct CholeskySolve {
+struct CholeskySolve : Operator {
   static constexpr const char* name = "cholesky_solve";
+  static constexpr const char* schema = "(Tensor b, Tensor factor, bool upper=False) -> Tensor";
+  static constexpr Autocast autocast = Autocast::float32_on_cpu;
 
   static Tensor kernel(const Tensor& b, const Tensor& factor, bool upper) {
     check_square(name, "factor", factor);
     check_alike(name, "b", b, "factor", factor);
     Tensor out = empty_by_columns(solution_sizes(name, factor, b.sym_sizes(), /*left=*/true), b.options());
     if (!needs_plan(out)) return out;
-    const Factoring job = solving(factor, upper, b, out);
-    if (const auto plan = job.plan(); plan->route == &strided::factor::staged::kRoute && job.run(*plan, "out"))
-      return out;
+    Factoring job = solving(factor, upper, b, out);
+    if (job.run_if(has_kernel, "out")) return out;
+    job = {};
     out.reset();
     return by_two_solves(b, factor, upper);
   }
@@ -44,7 +42,18 @@ struct CholeskySolve {
     return at::cholesky_solve(b, factor, upper);
   }
 
-  static Tensor record(const Tensor& b, const Tensor& factor, bool upper);
+  static auto saved(const Tensor& out, const Tensor& /*b*/, const Tensor& factor, bool upper) {
+    return std::tuple(factor, only_if(factor.requires_grad(), out), upper);
+  }
+  static Pair backward(const Backprop& back, const Tensor& factor, const Tensor& out, bool upper);
+
+  static Verdict verdict(CallSite& site, const Tensor& b, const Tensor& factor, bool /*upper*/) {
+    return system_verdict(site, factor, b, /*left=*/true);
+  }
+  static std::vector<Rule> replaces() {
+    return {rule<CholeskySolve>(name, name, Keys::autograd),
+            rule<CholeskySolve>(name, "_cholesky_solve_helper", Keys::cuda)};
+  }
 };
 
 // -(db x^H + x db^H) L, or for an upper factor the adjoint of that, in differentiable operators.
@@ -67,8 +76,11 @@ Tensor factor_gradient(const Tensor& factor, const Tensor& x, const Tensor& db, 
 }
 
 // db has the solution's shape.
-struct CholeskySolveGrad {
+struct CholeskySolveGrad : Operator {
   static constexpr const char* name = "cholesky_solve_grad";
+  static constexpr const char* schema =
+      "(Tensor factor, Tensor out, Tensor out_grad, bool upper=False, bool[2] output_mask=[True, True]) -> (Tensor, "
+      "Tensor)";
 
   static Pair kernel(const Tensor& factor, const Tensor& out, const Tensor& g, bool upper, std::array<bool, 2> mask) {
     check_solution(name, factor, out, g);
@@ -79,7 +91,7 @@ struct CholeskySolveGrad {
     job.systems.y = out;
     job.systems.dm = transposed_if(upper, da);
     job.triangular_gradient = factor_gradient_is_triangular();
-    if (const auto plan = job.plan(); plan->fused && job.run(*plan, "db")) return {mask[0] ? db : Tensor(), da};
+    if (job.run_if(is_fused, "db")) return {mask[0] ? db : Tensor(), da};
     job = {};
     db = da = Tensor();
     return stock(factor, out, g, upper, mask);
@@ -89,65 +101,21 @@ struct CholeskySolveGrad {
     check_solution(name, factor, out, g);
     if (!mask[0] && !mask[1]) return {};
     const FullPrecision guard;
-    const Tensor db = call<CholeskySolve>(g, factor, upper);
-    if (explaining() && g.numel() != 0) rename_last_report("db");
+    const Tensor db = recorded_as("db", [&] { return call<CholeskySolve>(g, factor, upper); });
     if (!mask[1]) return {db, Tensor()};
-    const Tensor da = factor_gradient(factor, out, db, upper).contiguous();
-    if (explaining() && g.numel() != 0) rename_last_report("da");
+    const Tensor da = recorded_as("da", [&] { return factor_gradient(factor, out, db, upper).contiguous(); });
     return {mask[0] ? db : Tensor(), da};
   }
-
-  static constexpr auto record = stock;
 };
 
-struct CholeskySolveFunction : torch::autograd::Function<CholeskySolveFunction> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& b, const Tensor& factor, bool upper) {
-    Tensor out = call_below_autograd<CholeskySolve>(b, factor, upper);
-    ctx->set_materialize_grads(false);
-    ctx->save_for_backward({factor, factor.requires_grad() ? out : Tensor()});
-    ctx->saved_data["upper"] = upper;
-    return out;
-  }
-
-  // Autograd sums db over the axes that b was broadcast along.
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    if (!grads[0].defined()) return variable_list(3);
-    const variable_list saved = saved_tensors(ctx);
-    const Tensor g = strided_gradient(grads[0]);
-    const auto [db, da] =
-        call<CholeskySolveGrad>(saved[0], saved[1].defined() ? saved[1] : g, g, ctx->saved_data["upper"].toBool(),
-                                std::array{ctx->needs_input_grad(0), ctx->needs_input_grad(1)});
-    return {db, da, Tensor()};
-  }
-};
-
-Tensor CholeskySolve::record(const Tensor& b, const Tensor& factor, bool upper) {
-  return CholeskySolveFunction::apply(b, factor, upper);
+// Autograd sums db over the axes that b was broadcast along.
+Pair CholeskySolve::backward(const Backprop& back, const Tensor& factor, const Tensor& out, bool upper) {
+  return call<CholeskySolveGrad>(factor, out.defined() ? out : back[0], back[0], upper,
+                                 std::array{back.wants(0), back.wants(1)});
 }
 
 }  // namespace
 
-bool factor_gradient_is_triangular() {
-  static const bool triangular = [] {
-    // As in mean_gradient_is_dense(), torch's own node is called directly, when torchops is imported.
-    const c10::InferenceMode no_inference(false);
-    const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set, c10::default_excluded_set);
-    const Tensor ones = at::ones({2, 2}, at::TensorOptions(at::kCPU).dtype(at::kFloat));
-    const Tensor out = at::cholesky_solve(ones, ones.triu().tril().requires_grad_());
-    const at::NoGradGuard no_grad;
-    const Tensor gradient = (*out.grad_fn())({ones})[1];
-    return gradient.defined() && gradient[0][1].item<float>() == 0;
-  }();
-  return triangular;
-}
-
-TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define<CholeskySolve>(library, "(Tensor b, Tensor factor, bool upper=False) -> Tensor");
-  define<CholeskySolveGrad>(library,
-                            "(Tensor factor, Tensor out, Tensor out_grad, bool upper=False, bool[2] output_mask=[True, "
-                            "True]) -> (Tensor, Tensor)");
-  define_in_float<CholeskySolve>(library);
-  library.def("_factor_gradient_is_triangular() -> bool", factor_gradient_is_triangular);
-}
+TORCH_LIBRARY_FRAGMENT(torchops, library) { define<CholeskySolve, CholeskySolveGrad>(library); }
 
 }  // namespace torchops

@@ -1,14 +1,8 @@
 #include "ops/linalg/factor.h"
 
 #include <ATen/ops/_linalg_check_errors.h>
-#include <c10/core/DeviceGuard.h>
 
 #include "ops/products/product.h"
-#include "ops/support/planning.h"
-
-#ifdef TORCHOPS_CUDA
-#include <c10/cuda/CUDAStream.h>
-#endif
 
 namespace torchops {
 
@@ -44,7 +38,7 @@ Tensor info_for(const Tensor& a) {
 
 void check_info(const Tensor& info, const char* name) { at::_linalg_check_errors(info, name, info.dim() == 0); }
 
-factor::Route::Chosen Factoring::plan() const {
+factor::Problem Factoring::problem() const {
   // A result in DM's place keeps the batch of a matrix that is only broadcast from being taken for more columns.
   Systems t = systems;
   if (operation == Operation::cholesky_grad || operation == Operation::inverse_grad) t.dm = t.x;
@@ -55,35 +49,39 @@ factor::Route::Chosen Factoring::plan() const {
     strides.append(2, 0);
     t.dm = raw_view(info, sizes, strides);
   }
-  factor::Problem problem{describe_systems(t), operation, triangular_gradient};
+  factor::Problem problem{describe_systems(t), operation, triangular_gradient, transposed, check_nan};
   problem.wants_gradient = systems.dm.defined();
   problem.collapse_axes();
-  Target target = target_for(t.x);
-  // Of the plans made for a GPU, the CPU can run only the blocked one.
-  if (t.x.is_cpu()) target.cuda = false;
-  return select(factor::routes(), problem, target);
+  return problem;
 }
 
-bool Factoring::run(const factor::Plan& plan, const std::string& result) const {
-  const bool has_kernel = plan.route == &factor::staged::kRoute;
-  if (systems.x.is_meta()) {
+void Factoring::run(const factor::Plan& plan, const std::string& result, c10::function_ref<void()> otherwise) const {
+  const auto describe_step = [&] {
     const std::string detail = c10::str("batch=", describe(plan.core.batch), " order=", plan.core.order(),
                                         plan.core.is_cholesky() ? "" : " columns=" + describe(plan.core.columns));
-    report(result, {plan.route->name, detail, 0, 0, plan.shared_bytes});
-    if (plan.fused) report("da", {plan.route->name, "in the same kernel"});
-    return has_kernel;
-  }
-#ifdef TORCHOPS_CUDA
-  const c10::DeviceGuard guard(systems.x.device());
-  if (has_kernel) {
+    Schedule steps = step_on(systems, result, {plan.route->name, detail, 0, 0, plan.shared_bytes});
+    if (plan.fused) steps.push_back({"da", {plan.route->name, "in the same kernel"}});
+    return steps;
+  };
+  issue(systems.x, describe_step, [&](Stream stream) {
+    if (!has_kernel(plan)) return otherwise();
     const factor::Buffers buffers{
         {address(systems.m), address(systems.b), address(systems.x), address(systems.y), address(systems.dm)},
         static_cast<int32_t*>(address(info)),
         static_cast<int>(first_row)};
-    plan.route->run(plan, buffers, c10::cuda::getCurrentCUDAStream());
-  }
-#endif
-  return has_kernel;
+    plan.route->run(plan, buffers, stream);
+  });
+}
+
+Verdict factoring_verdict(const CallSite& site, Operation operation, const Tensor& a, const Tensor& b, bool left) {
+  const Verdict verdict = system_verdict(site, a, b, left);
+  if (!verdict.is_taken()) return verdict;
+  // The route depends on the matrices, and not on what is solved with them. A forced one does not sway it.
+  const Factoring job{.operation = operation, .systems = {.m = a, .b = a, .x = a}};
+  Target target = site.target(a);
+  target.routes = Routes::all;
+  target.named = nullptr;
+  return select(factor::routes(), job.problem(), target)->route == &factor::vendor::kRoute ? kNothingToGain : verdict;
 }
 
 Tensor outer_sum(const Tensor& x, const Tensor& y, const Tensor& like) {

@@ -3,8 +3,8 @@
 
 #include <ATen/Context.h>
 
-#include "ops/solve/solve.h"
-#include "ops/solve/substitute.h"
+#include "ops/linalg/substitute.h"
+#include "ops/linalg/triangular_solve.h"
 #include "ops/support/operator.h"
 #include "strided/linalg/factor/plan.h"
 
@@ -33,13 +33,33 @@ struct Factoring {
   Systems systems{};
   Tensor info{};
   int64_t first_row = 0;
-  bool triangular_gradient = false;
+  bool triangular_gradient = false, transposed = false, check_nan = true;
 
-  strided::factor::Route::Chosen plan() const;
+  strided::factor::Problem problem() const;
+  strided::factor::Route::Chosen plan() const {
+    return select(strided::factor::routes(), problem(), native_target_for(systems.x));
+  }
 
-  // Launches a plan that has a kernel, and returns true. `explain` hears of any plan, as that of the named result.
-  bool run(const strided::factor::Plan& plan, const std::string& result) const;
+  // Issues the plan's step under the name of this result. `otherwise` runs for a plan that has no kernel of ours.
+  void run(
+      const strided::factor::Plan& plan, const std::string& result, c10::function_ref<void()> otherwise = [] {}) const;
+
+  // Issues its step, and returns true, if its plan is of this kind.
+  bool run_if(bool (*suits)(const strided::factor::Plan&), const std::string& result) const {
+    const auto chosen = plan();
+    if (suits(*chosen)) run(*chosen, result);
+    return suits(*chosen);
+  }
 };
+
+inline bool is_fused(const strided::factor::Plan& plan) { return plan.fused; }
+inline bool has_kernel(const strided::factor::Plan& plan) {
+  return plan.route->role == strided::Role::baseline && plan.leading == 0;
+}
+
+// The switch's verdict on an operation on these matrices. There is nothing to gain where ATen would factor them for us.
+Verdict factoring_verdict(const CallSite& site, Operation operation, const Tensor& a, const Tensor& b,
+                          bool left = true);
 
 // Neither TF32 nor autocast reaches the products within a factorisation.
 struct FullPrecision {
@@ -49,11 +69,5 @@ struct FullPrecision {
 
 // x y^H, summed over the batch axes that `like` broadcasts along. It is differentiable.
 Tensor outer_sum(const Tensor& x, const Tensor& y, const Tensor& like);
-
-// Whether torch.linalg.solve takes b for a batch of vectors.
-bool are_vectors(const Tensor& a, const Tensor& b);
-
-// Torch 2.11 gives cholesky_solve's factor a full gradient, and 2.16 a triangular one.
-bool factor_gradient_is_triangular();
 
 }  // namespace torchops

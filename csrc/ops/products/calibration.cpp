@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "ops/products/product.h"
-#include "ops/support/planning.h"
+#include "ops/runtime/schedule.h"
 #include "strided/profiles/profile.h"
 
 namespace torchops {
@@ -17,12 +17,13 @@ using namespace strided;
 constexpr int64_t kConstants = offsetof(Profile, device) / sizeof(double);
 
 // For each row of `trials`, the microseconds of x y, or of the one pass that gives both of its gradients. The route is
-// the one that `routes` forces, and the estimate is NaN where that does not apply. It must be called while listening.
+// the one that `routes` forces, and the estimate is NaN where that does not apply. It must be called while a schedule
+// is being recorded.
 Tensor estimates(const Tensor& x, const Tensor& y, bool gradients, const Tensor& trials) {
-  const Form form{"_estimates"};
-  const SizeVector sizes = product_sizes(form, x, y, {});
-  TORCH_CHECK(explaining() && x.is_meta() && is_blas_type(x.scalar_type()) && x.numel() != 0 && y.numel() != 0 &&
-                  trials.is_cpu() && trials.scalar_type() == at::kDouble && trials.is_contiguous() &&
+  const ProductOptions options{"_estimates"};
+  const SizeVector sizes = product_sizes(options, x, y, {});
+  TORCH_CHECK(recording() != nullptr && x.is_meta() && is_blas_type(x.scalar_type()) && x.numel() != 0 &&
+                  y.numel() != 0 && trials.is_cpu() && trials.scalar_type() == at::kDouble && trials.is_contiguous() &&
                   trials.dim() == 2 && trials.size(1) == kConstants,
               "torchops._estimates takes meta operands, and rows of ", kConstants, " doubles");
   const Tensor out = at::detail::empty_meta(c10::asIntArrayRefUnchecked(sizes), x.scalar_type());
@@ -49,9 +50,9 @@ Tensor estimates(const Tensor& x, const Tensor& y, bool gradients, const Tensor&
   return times;
 }
 
-// The architecture of the GPU that is being listened for.
+// The architecture of the GPU that a schedule is being recorded for.
 std::string architecture() {
-  TORCH_CHECK(explaining(), "torchops._architecture must be called while listening");
+  TORCH_CHECK(recording() != nullptr, "torchops._architecture must be called while a schedule is being recorded");
   return name_of(target_for(at::kMeta, at::kFloat).architecture);
 }
 

@@ -7,7 +7,6 @@
 
 #include "ops/products/contract.h"
 #include "ops/support/memo.h"
-#include "ops/support/planning.h"
 
 namespace torchops {
 namespace {
@@ -89,15 +88,17 @@ class Chunks {
     for (size_t i = 0; i < products_.size(); ++i) {
       if (is_wide(i) && products_[i].scaling.beta != 0.0) sums_[i].copy_(products_[i].scaling.addend);
     }
-    const int64_t extent = extent_of(products_, axis_);
-    for (int64_t start = 0; start < extent; start += length)
-      contract_whole(over(start, std::min(length, extent - start)));
+    for_each_chunk(extent_of(products_, axis_), length,
+                   [&](int64_t start, int64_t size) { contract_whole(over(start, size)); });
     for (size_t i = 0; i < products_.size(); ++i) {
       if (!is_wide(i)) continue;
       const Matrices& c = products_[i].c;
-      c.tensor.copy_(sums_[i]);
-      if (c.tensor.is_meta())
-        report(c10::str(c.name, " sum"), {"copy", "rounds it", int64_t(c.tensor.nbytes()), int64_t(sums_[i].nbytes())});
+      const auto describe = [&]() -> torchops::Schedule {
+        const int64_t wide = bytes_of(sums_[i]);
+        const Cost cost = Cost::of_pass(static_cast<double>(wide + bytes_of(c.tensor)), target_for(c.tensor));
+        return {{c10::str(c.name, " sum"), {"copy", "rounds it", bytes_of(c.tensor), wide}, cost.device}};
+      };
+      issue(c.tensor, describe, [&](Stream /*stream*/) { c.tensor.copy_(sums_[i]); });
     }
   }
 
@@ -123,11 +124,6 @@ struct Cut {
   double microseconds;  // more than the whole would take
 };
 
-// Ranges that keep each chunk as aligned as the whole, and in whole sectors or tiles if they are long enough.
-int64_t rounded_length(int64_t length) {
-  return round_up(length, length > 2048 ? 256 : length > 256 ? 64 : length > 16 ? 16 : next_power_of_two(length));
-}
-
 // The fastest cut that keeps within the budget. Nothing if the whole does, or if no cut can.
 std::optional<Cut> search(Multiplications products, int64_t budget, const Target& target) {
   const Expense whole = expense_of(products, target);
@@ -146,7 +142,7 @@ std::optional<Cut> search(Multiplications products, int64_t budget, const Target
     // Some of the scratch may not shrink with the range, so a few more chunks are tried.
     const int64_t least = ceil_div(whole.scratch_bytes, room);
     for (int64_t parts = least; parts <= 4 * least; parts += ceil_div(parts, 8)) {
-      const int64_t length = rounded_length(ceil_div(extent, parts));
+      const int64_t length = chunk_length(extent, parts);
       if (length >= extent) continue;
       const int64_t left = (extent - 1) % length + 1;
       // Only BLAS writes a wider sum, and it counts in 32 bits.
@@ -191,12 +187,10 @@ std::optional<Cut> cut_of(Multiplications products, int64_t bytes, const Target&
   cuts.at(target);
   for (const Multiplication& m : products) {
     const at::Tensor& addend = m.scaling.addend;
-    cuts.with({int64_t(m.a.tensor.scalar_type()), int64_t(m.c.tensor.scalar_type()), m.exact, m.scaling.beta == 0.0,
-               m.scaling.beta == 1.0, addend.is_same(m.c.tensor), addend.defined() ? addend.numel() : 0});
+    cuts.with({m.exact, m.scaling.beta == 0.0, m.scaling.beta == 1.0, addend.is_same(m.c.tensor),
+               addend.defined() ? addend.numel() : 0});
     for (const Matrices* t : {&m.a, &m.b, &m.c}) {
-      cuts.with({t->row_dim, t->column_dim, t->conj != t->tensor.is_conj(), alignment(t->tensor)})
-          .with(t->tensor.sizes())
-          .with(t->tensor.strides());
+      cuts.with({t->row_dim, t->column_dim, t->conj}).with_layout(t->tensor);
     }
   }
   return cuts.get([&] {
@@ -209,7 +203,7 @@ std::optional<Cut> cut_of(Multiplications products, int64_t bytes, const Target&
 
 void contract(Multiplications products) {
   const at::Tensor& first = products[0].a.tensor;
-  if (first.is_meta() && !explaining()) return;
+  if (first.is_meta() && recording() == nullptr) return;
   const int64_t bytes = weight_of(products);
   const std::optional<Cut> cut = bytes != 0 ? cut_of(products, bytes, target_for(first)) : std::nullopt;
   if (!cut) return contract_whole(products);
@@ -218,8 +212,10 @@ void contract(Multiplications products) {
     return;
   }
   const at::AutoDispatchBelowADInplaceOrView guard;
-  merge_repeated_reports([&] { Chunks(products, cut->axis, /*planning=*/false).run(cut->length); });
+  Chunks(products, cut->axis, /*planning=*/false).run(cut->length);
 }
+
+int64_t most_scratch(int64_t bytes) { return std::max(bytes / kBudgetDivisor, 2 * kBudgetFloor); }
 
 double price_chunks(Multiplications products, const Target& target) {
   const std::optional<Cut> cut = cut_of(products, weight_of(products), target);

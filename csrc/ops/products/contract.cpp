@@ -4,11 +4,10 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mul.h>
-#include <c10/core/DeviceGuard.h>
 
+#include "ops/runtime/schedule.h"
 #include "ops/support/copy.h"
 #include "ops/support/memo.h"
-#include "ops/support/planning.h"
 #include "strided/gemm/fused/plan.h"
 
 namespace torchops {
@@ -62,8 +61,8 @@ Addend addend_of(const Scaling& scaling, const Matrices& c) {
                                                     : Addend::result;
 }
 
-const Schedule& cached_schedule(const Product& p, const Target& target, const Sharing& sharing, bool in_place) {
-  thread_local Memo<Schedule> schedules;
+const gemm::Schedule& cached_schedule(const Product& p, const Target& target, const Sharing& sharing, bool in_place) {
+  thread_local Memo<gemm::Schedule> schedules;
   schedules.at(target).with({int64_t(p.dtype), p.alignment[A], p.alignment[B], p.alignment[C], p.conj[A], p.conj[B],
                              int64_t(p.addend), p.bias_stride, p.wide_result, sharing.operand, sharing.first,
                              in_place});
@@ -75,18 +74,17 @@ const Schedule& cached_schedule(const Product& p, const Target& target, const Sh
   return schedules.get([&] { return make_schedule(p, target, sharing, in_place); });
 }
 
-const ProductBackend& backend_for([[maybe_unused]] const at::Tensor& t) {
-#ifdef TORCHOPS_CUDA
-  if (t.is_cuda()) return cuda_products();
-#endif
+const ProductBackend& backend_for(const at::Tensor& t) {
+  if constexpr (kHasCuda) {
+    if (t.is_cuda()) return cuda_products();
+  }
   return cpu_products();
 }
 
-void execute(const Schedule& schedule, const Product& product, const ProductBackend::Tensors& operands,
+void execute(const gemm::Schedule& schedule, const Product& product, const ProductBackend::Tensors& operands,
              const Scaling& scaling, SharedOperand& shared) {
   const Plan& plan = *schedule.plan;
   const at::Tensor& result = operands[C];
-  const c10::DeviceGuard guard(result.device());
   const ProductBackend& backend = backend_for(result);
   const Scaling epilogue{
       operands[A].is_neg() != operands[B].is_neg() ? -scaling.alpha : scaling.alpha,
@@ -128,7 +126,7 @@ void execute(const Schedule& schedule, const Product& product, const ProductBack
   }
 }
 
-const Schedule& schedule_of(const Multiplication& m, Target target, const Sharing& sharing) {
+const gemm::Schedule& schedule_of(const Multiplication& m, Target target, const Sharing& sharing) {
   target.tf32 = target.tf32 && m.may_take_tf32();
   return cached_schedule(describe_product(m.a, m.b, m.c, m.scaling), target, sharing,
                          m.scaling.addend.is_same(m.c.tensor));
@@ -144,22 +142,21 @@ void contract_one(const Multiplication& m, SharedOperand& shared) {
   const Target target = target_for(a.tensor);
   const Product product = describe_product(a, b, c, scaling);
   if (count(product.k) == 0 || scaling.alpha == 0.0) {
-    if (result.is_meta()) return report(c.name, {"fill", "there is nothing to sum"});
-    if (scaling.beta == 0.0) {
-      result.zero_();
-    } else {
-      at::mul_out(result, scaling.addend.expand(result.sizes()),
-                  at::native::wrapped_scalar_tensor(to_scalar(scaling.beta)));
-    }
-    return;
+    const auto describe = [&] { return torchops::Schedule{{m.c.name, {"fill", "there is nothing to sum"}}}; };
+    return issue(result, describe, [&](Stream /*stream*/) {
+      if (m.scaling.beta == 0.0) return void(result.zero_());
+      at::mul_out(result, m.scaling.addend.expand(result.sizes()),
+                  at::native::wrapped_scalar_tensor(to_scalar(m.scaling.beta)));
+    });
   }
 
-  const Schedule& chosen = cached_schedule(product, target, shared.sharing, scaling.addend.is_same(result));
-  if (result.is_meta()) {
-    report(c.name, summarize(chosen, {a.name, b.name, c.name}));
-  } else {
-    execute(chosen, product, {a.tensor, b.tensor, result}, scaling, shared);
-  }
+  const gemm::Schedule& chosen = cached_schedule(product, target, shared.sharing, scaling.addend.is_same(result));
+  const auto describe = [&] {
+    return torchops::Schedule{{m.c.name, summarize(chosen, {m.a.name, m.b.name, m.c.name}), chosen.plan->microseconds}};
+  };
+  issue(result, describe, [&](Stream /*stream*/) {
+    execute(chosen, product, {m.a.tensor, m.b.tensor, result}, m.scaling, shared);
+  });
   shared.leave(*chosen.plan);
 }
 

@@ -1,6 +1,7 @@
 // Runs one strided product on tensors: describes it, plans it, and executes the plan.
 #pragma once
 
+#include "ops/runtime/schedule.h"
 #include "ops/support/tensors.h"
 #include "strided/gemm/fused/plan.h"
 #include "strided/gemm/schedule.h"
@@ -56,6 +57,9 @@ inline void contract(const Matrices& a, const Matrices& b, const Matrices& c, co
   contract(Multiplication{a, b, c, scaling});
 }
 
+// The scratch that chunks keep a product within if they can, for operands and results of this size.
+int64_t most_scratch(int64_t bytes);
+
 // The microseconds that going in chunks adds to the estimates of `plan_of`.
 double price_chunks(Multiplications products, const strided::Target& target);
 
@@ -86,9 +90,6 @@ strided::gemm::Product describe_product(const Matrices& a, const Matrices& b, co
 strided::gemm::Route::Chosen plan_of(const Multiplication& product, const strided::Target& target);
 
 strided::gemm::fused::Gradients describe_gradients(const Backward& matrices, bool has_bias);
-
-// The estimated microseconds of both gradients, in one launch or in two. Infinite if one has only the reference route.
-double price_gradients(const Backward& matrices, bool has_bias, const strided::Target& target);
 
 // The steps of a schedule that differ by device. The tensors are those of the plan's core.
 struct ProductBackend {

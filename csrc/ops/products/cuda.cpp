@@ -4,7 +4,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "ops/products/contract.h"
-#include "ops/support/planning.h"
+#include "ops/runtime/schedule.h"
 #include "strided/gemm/routes/blas/cublas.h"
 #include "strided/gemm/split_k.h"
 

@@ -1,38 +1,30 @@
 // Runs both gradients of a product as one problem: describes it, plans it, and executes the plan.
 #include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
-#include <c10/core/DeviceGuard.h>
 
 #include "ops/products/contract.h"
 #include "ops/support/memo.h"
-#include "ops/support/planning.h"
 #include "strided/gemm/cost.h"
 #include "strided/gemm/fused/plan.h"
 #include "strided/gemm/routes/compact/plan.h"
-
-#ifdef TORCHOPS_CUDA
-#include <c10/cuda/CUDAStream.h>
-
 #include "strided/gemm/split_k.h"
-#endif
 
 namespace torchops {
 namespace {
 
 using namespace strided;
-using namespace strided::gemm::fused;
+using gemm::fused::Gradients, gemm::fused::G, gemm::fused::X, gemm::fused::Y, gemm::fused::DX, gemm::fused::DY;
 
 // The plans for dx and dy, each by itself.
 using Separate = std::array<gemm::Route::Chosen, 2>;
 
 // What computes both gradients in one launch, if anything is worth it.
-struct Verdict {
+struct Fusion {
   std::optional<Separate> side_by_side;
   gemm::fused::Route::Chosen one_pass;
-  double microseconds;  // of whichever way is taken, a bias's gradient included
 };
 
-Verdict weigh(const Backward& t, const Gradients& gradients, const Target& target) {
+Fusion choose_fusion(const Backward& t, const Gradients& gradients, const Target& target) {
   const std::vector<Multiplication> products = separately(t);
   const Separate separate{plan_of(products[0], target), plan_of(products[1], target)};
   const at::Tensor& g = t[G].tensor;
@@ -41,51 +33,45 @@ Verdict weigh(const Backward& t, const Gradients& gradients, const Target& targe
   // A shared copy of g is counted twice here, but the products that need one are far slower than one pass.
   const double apart = separate[0]->microseconds + separate[1]->microseconds + price_chunks(products, target) + bias;
   if (separate[0]->route == &gemm::compact::kRoute && separate[1]->route == &gemm::compact::kRoute)
-    return {separate, {}, apart};
-  const auto one_pass = choose(gradients, target, apart);
-  return {{}, one_pass, one_pass ? one_pass->microseconds : apart};
+    return {separate, {}};
+  return {{}, gemm::fused::choose(gradients, target, apart)};
 }
 
-const Verdict& cached_verdict(const Backward& t, bool has_bias, const Target& target) {
-  thread_local Memo<Verdict> verdicts;
-  verdicts.at(target).with({int64_t(t[G].tensor.scalar_type()), has_bias});
-  for (const Matrices& m : t) {
-    verdicts.with({m.row_dim, m.column_dim, m.tensor.is_conj(), alignment(m.tensor)})
-        .with(m.tensor.sizes())
-        .with(m.tensor.strides());
-  }
-  return verdicts.get([&] { return weigh(t, describe_gradients(t, has_bias), target); });
+const Fusion& cached_fusion(const Backward& t, bool has_bias, const Target& target) {
+  thread_local Memo<Fusion> fusions;
+  fusions.at(target).with({has_bias});
+  for (const Matrices& m : t) fusions.with({m.row_dim, m.column_dim}).with_layout(m.tensor);
+  return fusions.get([&] { return choose_fusion(t, describe_gradients(t, has_bias), target); });
 }
 
-void run_side_by_side(const Separate& plans, const Backward& t, [[maybe_unused]] std::complex<double> alpha) {
-  if (t[G].tensor.is_meta()) {
-    report("dx", gemm::summarize({plans[0], {}}, {}));
+void run_side_by_side(const Separate& plans, const Backward& t, std::complex<double> alpha) {
+  const auto describe = [&]() -> torchops::Schedule {
     Summary second = gemm::summarize({plans[1], {}}, {});
     second.detail += ", in the same launch";
-    return report("dy", second);
-  }
-#ifdef TORCHOPS_CUDA
-  const c10::DeviceGuard guard(t[G].tensor.device());
-  const auto data = [&](int i) { return address(t[i].tensor); };
-  const auto own = [&](int i) -> const auto& { return static_cast<const gemm::compact::Plan&>(*plans[i]); };
-  gemm::compact::run_pair(own(0), {data(G), data(Y), data(DX), alpha}, own(1), {data(X), data(G), data(DY), alpha},
-                          c10::cuda::getCurrentCUDAStream());
-#endif
+    return {{"dx", gemm::summarize({plans[0], {}}, {}), plans[0]->microseconds + plans[1]->microseconds},
+            {"dy", second}};
+  };
+  issue(t[G].tensor, describe, [&](Stream stream) {
+    if constexpr (kHasCuda) {
+      const auto data = [&](int i) { return address(t[i].tensor); };
+      const auto own = [&](int i) -> const auto& { return static_cast<const gemm::compact::Plan&>(*plans[i]); };
+      gemm::compact::run_pair(own(0), {data(G), data(Y), data(DX), alpha}, own(1), {data(X), data(G), data(DY), alpha},
+                              stream);
+    }
+  });
 }
 
-void report_plan(const Plan& plan) {
+torchops::Schedule describe_one_pass(const gemm::fused::Plan& plan) {
   const Summary summary = summarize(plan);
-  report("dx", summary);
-  report("dy", {summary.route, "in the same kernel"});
-  if (plan.core.has_bias) report("dbias", {summary.route, "in the same kernel"});
+  torchops::Schedule steps{{"dx", summary, plan.microseconds}, {"dy", {summary.route, "in the same kernel"}}};
+  if (plan.core.has_bias) steps.push_back({"dbias", {summary.route, "in the same kernel"}});
+  return steps;
 }
 
-#ifdef TORCHOPS_CUDA
-void execute(const Plan& plan, const Backward& t, const at::Tensor& dbias, std::complex<double> alpha) {
+void run_one_pass(const gemm::fused::Plan& plan, const Backward& t, const at::Tensor& dbias, std::complex<double> alpha,
+                  Stream stream) {
   const at::Tensor& g = t[G].tensor;
-  const c10::DeviceGuard guard(g.device());
-  cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-  Buffers results{{}, address(dbias), alpha};
+  gemm::fused::Buffers results{{}, address(dbias), alpha};
   for (const int i : {G, X, Y, DX, DY}) results.data[i] = address(t[i].tensor);
   if (plan.core.transposed) {
     std::swap(results.data[X], results.data[Y]);
@@ -95,17 +81,18 @@ void execute(const Plan& plan, const Backward& t, const at::Tensor& dbias, std::
 
   const auto [for_dy, for_bias] = partial_elements(plan);
   const at::Tensor scratch = at::empty({for_dy + for_bias}, g.options().dtype(at::toOpMathType(g.scalar_type())));
-  Buffers partials = results;
+  gemm::fused::Buffers partials = results;
   partials.data[DY] = scratch.data_ptr();
   if (dbias.defined()) partials.dbias = static_cast<char*>(scratch.data_ptr()) + for_dy * scratch.element_size();
   plan.route->run(plan, partials, stream);
-  gemm::add_partials(plan.unpacking, plan.splits, plan.core.dtype,
-                     {partials.data[DY], nullptr, results.data[DY], alpha}, stream);
-  if (dbias.defined())
-    gemm::add_partials({{dbias.numel(), {1, 1}}}, plan.splits, plan.core.dtype,
-                       {partials.dbias, nullptr, results.dbias}, stream);
+  if constexpr (kHasCuda) {
+    gemm::add_partials(plan.unpacking, plan.splits, plan.core.dtype,
+                       {partials.data[DY], nullptr, results.data[DY], alpha}, stream);
+    if (dbias.defined())
+      gemm::add_partials({{dbias.numel(), {1, 1}}}, plan.splits, plan.core.dtype,
+                         {partials.dbias, nullptr, results.dbias}, stream);
+  }
 }
-#endif
 
 }  // namespace
 
@@ -127,25 +114,19 @@ Gradients describe_gradients(const Backward& t, bool has_bias) {
   return p;
 }
 
-double price_gradients(const Backward& t, bool has_bias, const Target& target) {
-  return cached_verdict(t, has_bias, target).microseconds;
-}
-
 Written contract_fused(const Backward& t, const at::Tensor& dbias, std::complex<double> alpha) {
   const at::Tensor& g = t[G].tensor;
   if (g.is_cpu() || !needs_plan(g) || !needs_plan(t[X].tensor) || alpha == 0.0) return Written::nothing;
   if (std::any_of(t.begin(), t.end(), [](const Matrices& m) { return m.tensor.is_neg(); })) return Written::nothing;
-  const Verdict& verdict = cached_verdict(t, dbias.defined(), target_for(g));
-  if (verdict.side_by_side) {
-    run_side_by_side(*verdict.side_by_side, t, alpha);
+  const Fusion& fusion = cached_fusion(t, dbias.defined(), target_for(g));
+  if (fusion.side_by_side) {
+    run_side_by_side(*fusion.side_by_side, t, alpha);
     return Written::operands;
   }
-  const auto& chosen = verdict.one_pass;
-  if (!chosen) return Written::nothing;
-  if (g.is_meta()) report_plan(*chosen);
-#ifdef TORCHOPS_CUDA
-  if (g.is_cuda()) execute(*chosen, t, dbias, alpha);
-#endif
+  if (!fusion.one_pass) return Written::nothing;
+  issue(
+      g, [&] { return describe_one_pass(*fusion.one_pass); },
+      [&](Stream stream) { run_one_pass(*fusion.one_pass, t, dbias, alpha, stream); });
   return dbias.defined() ? Written::operands_and_bias : Written::operands;
 }
 

@@ -1,54 +1,57 @@
 // matmul, bmm, addmm, baddbmm and linear are one function: alpha * op(x) op(y) + beta * addend.
 #pragma once
 
+#include "ops/compat/lowering.h"
 #include "ops/products/contract.h"
 #include "ops/support/operator.h"
 
 namespace torchops {
 
 // What sets one of those operators apart, besides its tensors.
-struct Form {
+struct ProductOptions {
   const char* op;
   bool transpose_x = false, transpose_y = false;
   at::Scalar beta = 1, alpha = 1;
   const char* y_name = "y";
   const char* addend_name = "input";
-  bool stands_in = false;  // for torch's own operator, under the override
+  bool is_blas_call = false;  // torch hands its operands to BLAS as they are
+  bool stands_in = false;     // for torch's own operator, under the switch
 };
 
 // Checks the operands' sizes and returns the result's.
-SizeVector product_sizes(const Form& form, Sizes x, Sizes y);
+SizeVector product_sizes(const ProductOptions& options, Sizes x, Sizes y);
 
 // Checks the operands and returns the result's sizes.
-SizeVector product_sizes(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend);
+SizeVector product_sizes(const ProductOptions& options, const Tensor& x, const Tensor& y, const OptionalTensor& addend);
 
-Tensor product_kernel(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend = {});
+Tensor product_kernel(const ProductOptions& options, const Tensor& x, const Tensor& y,
+                      const OptionalTensor& addend = {});
 
 // The same into a dense tensor, which may be the addend. The operands have been checked, and have a BLAS type.
-void write_product(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend, const Tensor& out);
+void write_product(const ProductOptions& options, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
+                   const Tensor& out);
 
 // `forward` is the operator's own call below autograd, so that a trace shows the operator that was used.
-Tensor record_product(const Form& form, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
+Tensor record_product(const ProductOptions& options, const Tensor& x, const Tensor& y, const OptionalTensor& addend,
                       c10::function_ref<Tensor()> forward);
 
-// What a product saved. Torch copies some operands on their way to BLAS, and a program may rely on that without
-// knowing, so the error for one that has been written to names the cure.
-variable_list saved_operands(AutogradContext* ctx);
-
-// How torch's matmul presents a product to BLAS.
-enum class Lowering : uint8_t {
-  matrices,     // there is no batch
-  folds_left,   // x's batch becomes more rows
-  folds_right,  // y's batch becomes more columns, and the result is transposed back
-  batched       // both operands are expanded to the whole batch
-};
-Lowering stock_lowering(const Matrices& left, const Matrices& right);
-
 // The gradients of x, y and the addend that `mask` asks for, after checking every argument.
-std::array<Tensor, 3> product_gradients(const Form& form, const Tensor& x, const Tensor& y,
+std::array<Tensor, 3> product_gradients(const ProductOptions& options, const Tensor& x, const Tensor& y,
                                         const OptionalTensor& addend, const Tensor& out_grad, std::array<bool, 3> mask);
 
-// torchops::matmul, through the dispatcher.
+// The switch's verdict on a product with the gradients that are being recorded, and what it then runs.
+Verdict product_verdict(CallSite& site, ProductOptions options, const Tensor& x, const Tensor& y,
+                        const OptionalTensor& addend = {});
+Tensor substitute_product(const CallSite& site, ProductOptions options, const Tensor& x, const Tensor& y,
+                          const OptionalTensor& addend = {});
+
+// The verdict on a GPU, for a call of which the peer makes these products. `ours` issues our steps on meta tensors,
+// and `bytes` is the size of the operands and the result.
+Verdict weigh_products(const CallSite& site, const StockPrice& stock, const Tensor& operand, int64_t bytes,
+                       c10::function_ref<void()> ours);
+
+// torchops::matmul and torchops::linear, through the dispatcher.
+Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias);
 Tensor matmul(const Tensor& x, const Tensor& y, bool transpose_x = false, bool transpose_y = false);
 
 // A flag on a vector is ignored.

@@ -10,9 +10,21 @@ Tensor stock_extremum(Selective kind, const Tensor& x, at::IntArrayRef dim, bool
   return is_maximum(kind) ? at::amax(x, dim, keepdim) : at::amin(x, dim, keepdim);
 }
 
+// Going forward alone, torch's kernels match ours except on such rows.
+bool has_short_rows(const Tensor& x, at::IntArrayRef dim) {
+  int64_t length = 1;
+  bool innermost = false;
+  for (const int64_t d : dim) {
+    length *= x.size(d);
+    innermost |= x.stride(d) == 1 && x.size(d) > 1;
+  }
+  return x.is_contiguous() && innermost && length <= 256;
+}
+
 template <Selective kKind>
-struct Extremum {
+struct Extremum : Operator {
   static constexpr const char* name = name_of(kKind);
+  static constexpr const char* schema = "(Tensor x, int[1] dim=[], bool keepdim=False) -> Tensor";
 
   static Dims checked(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
     Dims dims(name, dim, x.sym_sizes(), keepdim);
@@ -41,13 +53,28 @@ struct Extremum {
     return is_real_floating(x.scalar_type()) ? record_selective(kKind, x, dim, keepdim)
                                              : stock_extremum(kKind, x, dim, keepdim);
   }
+
+  static Verdict verdict(CallSite& site, const Tensor& x, at::IntArrayRef dim, bool /*keepdim*/) {
+    if (x.is_complex()) return kUnsupportedType;
+    if (site.differentiates(x)) return reduction_verdict(site, x, dim, {}, 1, kSelectingPasses, kOnePassGradient);
+    const Verdict if_short = reduction_verdict(site, x, dim, {}, stock_slowdown(site, x), 0, "its rows are short");
+    return if_short.is_taken() && !has_short_rows(x, dim) ? kNothingToGain : if_short;
+  }
+  static auto of_all(const Tensor& x) { return std::tuple(x, at::IntArrayRef(), false); }
+  static std::vector<Rule> replaces() {
+    return {selection_of(kKind) == Selection::equal ? rule<Extremum>(name, name, Keys::both)
+                                                    : rule<Extremum, of_all>(name, name, Keys::both)};
+  }
 };
 
 constexpr const char* kGradientNames[] = {"nansum_grad", "amax_grad", "amin_grad", "max_grad", "min_grad"};
 
 template <Selective kKind>
-struct ExtremumGrad {
+struct ExtremumGrad : Operator {
   static constexpr const char* name = kGradientNames[static_cast<int64_t>(kKind)];
+  static constexpr const char* schema =
+      "(Tensor x, Tensor out, Tensor out_grad, int[1] dim=[], bool keepdim=False) -> Tensor";
+  static constexpr Autograd autograd = Autograd::composite;
 
   static Tensor kernel(const Tensor& x, const Tensor& out, const Tensor& out_grad, at::IntArrayRef dim, bool keepdim) {
     const Dims dims(name, dim, x.sym_sizes(), keepdim);
@@ -64,10 +91,7 @@ struct ExtremumGrad {
 
 template <Selective... kKinds>
 void define_extrema(torch::Library& library) {
-  (define<Extremum<kKinds>>(library, "(Tensor x, int[1] dim=[], bool keepdim=False) -> Tensor"), ...);
-  (define_composite<ExtremumGrad<kKinds>>(
-       library, "(Tensor x, Tensor out, Tensor out_grad, int[1] dim=[], bool keepdim=False) -> Tensor"),
-   ...);
+  define<Extremum<kKinds>..., ExtremumGrad<kKinds>...>(library);
 }
 
 }  // namespace
@@ -75,7 +99,8 @@ void define_extrema(torch::Library& library) {
 Tensor extremum_kernel(Selective kind, const Tensor& x, const Dims& dims, Sizes layout, const Tensor& record) {
   if (!is_real_floating(x.scalar_type())) return stock_extremum(kind, x, dims.list(), dims.keepdim());
   Tensor out = at::empty_symint(dims.result_sizes(), x.options());
-  run_extremum({dims, layout, x, out, record, {}, {}}, is_maximum(kind) ? 1 : -1, selection_of(kind));
+  run_extremum({.dims = dims, .layout = layout, .x = x, .out = out, .record = record}, is_maximum(kind) ? 1 : -1,
+               selection_of(kind));
   return out;
 }
 

@@ -1,23 +1,23 @@
 // max and min along an axis, with their indices, and their public gradients.
-#include <ATen/ops/arange.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 
 #include "ops/reductions/records.h"
 
 namespace torchops {
 namespace {
 
-using Pair = std::tuple<Tensor, Tensor>;
-
 // The kernels keep a position in 32 bits.
-bool suits_kernels(at::ScalarType type, const Dims& dims) {
+bool has_short_positions(at::ScalarType type, const Dims& dims) {
   return is_real_floating(type) && !dims.input_sizes().empty() &&
          !TORCH_STATICALLY_KNOWN_TRUE(dims.length().sym_ge(UINT32_MAX));
 }
 
 // Zeros, with the incoming gradient at each index. It is contiguous, as torch's is.
 template <int kSign>
-struct IndexedGrad {
+struct IndexedGrad : Operator {
   static constexpr const char* name = kSign > 0 ? "max_with_indices_grad" : "min_with_indices_grad";
+  static constexpr const char* schema =
+      "(Tensor out_grad, Tensor indices, SymInt[] input_sizes, int dim, bool keepdim=False) -> Tensor";
 
   static Dims checked(const Tensor& g, const Tensor& indices, Sizes sizes, int64_t dim, bool keepdim) {
     for (const auto& size : sizes) {
@@ -35,36 +35,38 @@ struct IndexedGrad {
 
   static Tensor kernel(const Tensor& g, const Tensor& indices, Sizes sizes, int64_t dim, bool keepdim) {
     const Dims dims = checked(g, indices, sizes, dim, keepdim);
-    if (!suits_kernels(g.scalar_type(), dims)) return stock(g, indices, sizes, dim, keepdim);
+    if (!has_short_positions(g.scalar_type(), dims)) return stock(g, indices, sizes, dim, keepdim);
     Tensor dx = at::empty_symint(sizes, g.options());
-    run_backward({dims, dx.sym_strides(), {}, {}, indices.contiguous(), g, dx}, Selection::first);
+    run_backward({.dims = dims, .layout = dx.sym_strides(), .record = indices.contiguous(), .grad = g, .dx = dx},
+                 Selection::first);
     return dx;
   }
 
   static Tensor stock(const Tensor& g, const Tensor& indices, Sizes sizes, int64_t dim, bool keepdim) {
     const Dims dims = checked(g, indices, sizes, dim, keepdim);
     // An index that is out of range selects nothing, where `scatter` would end the CUDA context.
-    SizeVector along(sizes.size(), 1);
-    if (!sizes.empty()) along[dims.list()[0]] = dims.length();
-    const Tensor places = at::arange(at::Scalar(dims.length()), at::TensorOptions(at::kLong).device(g.device()));
-    return at::where(places.view_symint(along).eq(dims.unsqueeze(indices)), dims.unsqueeze(g), g.new_zeros({}))
-        .contiguous();
+    const Tensor places = indices.clamp_min(0).clamp_max(dims.length() - 1);
+    const Tensor values = dims.unsqueeze(at::where(places.eq(indices), g, g.new_zeros({})));
+    const Tensor zeros = values.new_zeros_symint(sizes);
+    // vmap has no rule for the form that writes in place.
+    return at::areAnyTensorSubclassLike({g, indices}) ? zeros.scatter(dim, dims.unsqueeze(places), values)
+                                                      : zeros.scatter_(dim, dims.unsqueeze(places), values);
   }
-
-  static constexpr auto record = stock;
 };
 
 template <int kSign>
-struct Indexed {
+struct Indexed : Operator {
   static constexpr const char* name = kSign > 0 ? "max_with_indices" : "min_with_indices";
+  static constexpr const char* schema = "(Tensor x, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)";
 
   static Pair kernel(const Tensor& x, int64_t dim, bool keepdim) {
     const Dims dims(name, dim, x.sym_sizes(), keepdim);
     dims.check_not_empty(name, /*all_axes=*/false);
-    if (!suits_kernels(x.scalar_type(), dims)) return stock(x, dim, keepdim);
+    if (!has_short_positions(x.scalar_type(), dims)) return stock(x, dim, keepdim);
     const Tensor values = at::empty_symint(dims.result_sizes(), x.options());
     const Tensor indices = at::empty_symint(dims.result_sizes(), x.options().dtype(at::kLong));
-    run_extremum({dims, dense_strides(x), x, values, indices, {}, {}}, kSign, Selection::first);
+    run_extremum({.dims = dims, .layout = dense_strides(x), .x = x, .out = values, .record = indices}, kSign,
+                 Selection::first);
     return {values, indices};
   }
 
@@ -72,44 +74,25 @@ struct Indexed {
     return kSign > 0 ? at::max(x, dim, keepdim) : at::min(x, dim, keepdim);
   }
 
-  struct Function : torch::autograd::Function<Function> {
-    static variable_list forward(AutogradContext* ctx, const Tensor& x, int64_t dim, bool keepdim) {
-      const auto [values, indices] = call_below_autograd<Indexed>(x, dim, keepdim);
-      ctx->set_materialize_grads(false);
-      ctx->mark_non_differentiable({indices});
-      ctx->save_for_backward({indices});
-      ctx->saved_data["sizes"] = x.sym_sizes();
-      ctx->saved_data["dim"] = dim;
-      ctx->saved_data["keepdim"] = keepdim;
-      return {values, indices};
-    }
+  static auto saved(const Pair& results, const Tensor& x, int64_t dim, bool keepdim) {
+    return std::tuple(std::get<1>(results), x.sym_sizes().vec(), dim, keepdim);
+  }
 
-    static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-      if (!grads[0].defined()) return variable_list(3);
-      auto& data = ctx->saved_data;
-      return {call<IndexedGrad<kSign>>(strided_gradient(grads[0]), saved_tensors(ctx)[0],
-                                       Sizes(data["sizes"].toSymIntVector()), data["dim"].toInt(),
-                                       data["keepdim"].toBool()),
-              Tensor(), Tensor()};
-    }
-  };
+  static Tensor backward(const Backprop& back, const Tensor& indices, const SizeVector& sizes, int64_t dim,
+                         bool keepdim) {
+    return call<IndexedGrad<kSign>>(back[0], indices, Sizes(sizes), dim, keepdim);
+  }
 
-  static Pair record(const Tensor& x, int64_t dim, bool keepdim) {
-    const variable_list results = Function::apply(x, dim, keepdim);
-    return {results[0], results[1]};
+  static Verdict verdict(CallSite& site, const Tensor& x, int64_t dim, bool /*keepdim*/) {
+    return x.is_complex() ? kInvalid : reduction_verdict(site, x, dim, {}, stock_slowdown(site, x), 0, "it is large");
+  }
+  static std::vector<Rule> replaces() {
+    return {rule<Indexed>(kSign > 0 ? "max" : "min", kSign > 0 ? "max.dim" : "min.dim", Keys::both)};
   }
 };
 
-template <int... kSigns>
-void define_indexed(torch::Library& library) {
-  (define<Indexed<kSigns>>(library, "(Tensor x, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)"), ...);
-  (define<IndexedGrad<kSigns>>(
-       library, "(Tensor out_grad, Tensor indices, SymInt[] input_sizes, int dim, bool keepdim=False) -> Tensor"),
-   ...);
-}
-
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(torchops, library) { define_indexed<1, -1>(library); }
+TORCH_LIBRARY_FRAGMENT(torchops, library) { define<Indexed<1>, Indexed<-1>, IndexedGrad<1>, IndexedGrad<-1>>(library); }
 
 }  // namespace torchops

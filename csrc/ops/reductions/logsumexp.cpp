@@ -10,8 +10,10 @@ namespace {
 at::ScalarType wide_type(const Tensor& x) { return at::toOpMathType(x.scalar_type()); }
 
 // out_grad * exp(x - out).
-struct LogSumExpGrad {
+struct LogSumExpGrad : Operator {
   static constexpr const char* name = "logsumexp_grad";
+  static constexpr const char* schema =
+      "(Tensor x, Tensor out, Tensor out_grad, int[1] dim, bool keepdim=False) -> Tensor";
 
   static Dims checked(const Tensor& x, const Tensor& out, const Tensor& g, at::IntArrayRef dim, bool keepdim) {
     Dims dims(name, dim, x.sym_sizes(), keepdim);
@@ -27,7 +29,12 @@ struct LogSumExpGrad {
     if (x.is_complex()) return stock(x, out, g, dim, keepdim);
     const Dims dims = checked(x, out, g, dim, keepdim);
     Tensor dx = at::empty_strided_symint(x.sym_sizes(), dense_strides(x), x.options());
-    run_scaled_softmax({dims, dx.sym_strides(), x, out.to(wide_type(x)).contiguous(), {}, g.to(wide_type(x)), dx});
+    run_scaled_softmax({.dims = dims,
+                        .layout = dx.sym_strides(),
+                        .x = x,
+                        .out = out.to(wide_type(x)).contiguous(),
+                        .grad = g.to(wide_type(x)),
+                        .dx = dx});
     return dx;
   }
 
@@ -37,22 +44,21 @@ struct LogSumExpGrad {
     const Tensor dx = shares.mul(dims.unsqueeze(g)).to(x.scalar_type());
     return is_transformed(x, out, g) ? dx : with_strides(dx, dense_strides(x));
   }
-
-  static constexpr auto record = stock;
 };
 
 // With kWide, a half type's result is left in fp32. The gradient needs that one: rounding it to bf16 would scale the
 // whole row by several percent.
 template <bool kWide>
-struct LogSumExp {
+struct LogSumExp : Operator {
   static constexpr const char* name = kWide ? "_logsumexp" : "logsumexp";
+  static constexpr const char* schema = "(Tensor x, int[1] dim, bool keepdim=False) -> Tensor";
 
   static Tensor kernel(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
     const Dims dims(name, dim, x.sym_sizes(), keepdim);
     if (!is_real_floating(x.scalar_type()) || TORCH_GUARD_OR_FALSE(x.sym_numel().sym_eq(0)))
       return stock(x, dim, keepdim);
     Tensor out = at::empty_symint(dims.result_sizes(), x.options().dtype(kWide ? wide_type(x) : x.scalar_type()));
-    run_logsumexp({dims, dense_strides(x), x, out, {}, {}, {}});
+    run_logsumexp({.dims = dims, .layout = dense_strides(x), .x = x, .out = out});
     return out;
   }
 
@@ -61,29 +67,28 @@ struct LogSumExp {
     return at::logsumexp(kWide ? x.to(wide_type(x)) : x, all, keepdim);
   }
 
-  struct Function : torch::autograd::Function<Function> {
-    static Tensor forward(AutogradContext* ctx, const Tensor& x, at::IntArrayRef dim, bool keepdim) {
-      Tensor out = call_below_autograd<LogSumExp>(x, dim, keepdim);
-      ctx->set_materialize_grads(false);
-      ctx->save_for_backward({x, out});
-      ctx->saved_data["dim"] = dim;
-      ctx->saved_data["keepdim"] = keepdim;
-      return out;
-    }
+  static auto saved(const Tensor& out, const Tensor& x, at::IntArrayRef dim, bool keepdim) {
+    return std::tuple(x, out, dim.vec(), keepdim);
+  }
 
-    static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-      if (!grads[0].defined()) return variable_list(3);
-      const variable_list saved = saved_tensors(ctx);
-      const at::DimVector dim = ctx->saved_data["dim"].toDimVector();
-      return {call<LogSumExpGrad>(saved[0], saved[1], strided_gradient(grads[0]), at::IntArrayRef(dim),
-                                  ctx->saved_data["keepdim"].toBool()),
-              Tensor(), Tensor()};
-    }
-  };
+  static Tensor backward(const Backprop& back, const Tensor& x, const Tensor& out, const std::vector<int64_t>& dim,
+                         bool keepdim) {
+    return call<LogSumExpGrad>(x, out, back[0], at::IntArrayRef(dim), keepdim);
+  }
 
   static Tensor record(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
-    if (kWide || wide_type(x) == x.scalar_type()) return Function::apply(x, dim, keepdim);
+    if (kWide || wide_type(x) == x.scalar_type()) return call_with_autograd<LogSumExp>(x, dim, keepdim);
     return call<LogSumExp<true>>(x, dim, keepdim).to(x.scalar_type());
+  }
+
+  // Besides the sum, torch takes a maximum, subtracts it and exponentiates. On the CPU we do as it does.
+  static Verdict verdict(CallSite& site, const Tensor& x, at::IntArrayRef dim, bool /*keepdim*/) {
+    if (x.is_complex() || dim.empty()) return x.is_complex() ? kUnsupportedType : kInvalid;
+    return reduction_verdict(site, x, dim, {}, 1, site.target(x).cuda ? 3 : 0, "it takes one pass");
+  }
+  static std::vector<Rule> replaces() {
+    if (kWide) return {};
+    return {rule<LogSumExp>(name, name, Keys::autograd)};
   }
 };
 
@@ -97,11 +102,8 @@ Tensor autocast_logsumexp(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  constexpr const char* kForward = "(Tensor x, int[1] dim, bool keepdim=False) -> Tensor";
-  define<LogSumExp<false>>(library, kForward);
-  define<LogSumExp<true>>(library, kForward);
-  library.impl("logsumexp", torch::dispatch(c10::DispatchKey::AutocastCUDA, TORCH_FN(autocast_logsumexp)));
-  define<LogSumExpGrad>(library, "(Tensor x, Tensor out, Tensor out_grad, int[1] dim, bool keepdim=False) -> Tensor");
+  define<LogSumExp<false>, LogSumExp<true>, LogSumExpGrad>(library);
+  library.impl("logsumexp", torch::dispatch(c10::DispatchKey::AutocastCUDA, &autocast_logsumexp));
 }
 
 }  // namespace torchops

@@ -14,20 +14,15 @@
 #include <ATen/ops/nansum.h>
 #include <ATen/ops/sub.h>
 #include <ATen/ops/sum.h>
-#include <c10/core/DeviceGuard.h>
 
-#include "ops/support/planning.h"
+#include "ops/runtime/schedule.h"
 #include "strided/reduce/kernels.h"
 #include "strided/reduce/routes.h"
-
-#ifdef TORCHOPS_CUDA
-#include <c10/cuda/CUDAStream.h>
-#endif
 
 namespace torchops {
 
 using namespace strided;
-using namespace strided::reduce;
+using reduce::Buffers, reduce::Reduction;
 
 Dims::Dims(const char* op, at::IntArrayRef dim, Sizes sizes, bool keepdim) : sizes_(sizes.vec()), keepdim_(keepdim) {
   try {
@@ -106,32 +101,38 @@ Reduction describe_pass(const Pass& pass, const at::Tensor& full) {
   return {*engine_type(full.scalar_type()), std::move(axes), alignment(pass.x.defined() ? pass.x : full)};
 }
 
+// A step that takes about as long as the pass's tensors take to move.
+Schedule step_of(const Pass& pass, const at::Tensor& full, const char* result, const Summary& summary) {
+  const int64_t bytes = bytes_of(pass.x) + bytes_of(pass.out) + bytes_of(pass.grad) + bytes_of(pass.dx);
+  return {{result, summary, Cost::of_pass(static_cast<double>(bytes), target_for(full)).device}};
+}
+
 // Plans a pass over `full`, which has the input's shape, and runs it. On a GPU, `how` completes the arguments.
-template <class OnCpu, class How>
-void run(const Pass& pass, const at::Tensor& full, const char* result, reduce::Pass kind, OnCpu on_cpu,
-         [[maybe_unused]] How how) {
+void run_pass(const Pass& pass, const at::Tensor& full, const char* result, reduce::Pass kind,
+              c10::function_ref<void(const Reduction&, const Buffers&)> on_cpu,
+              c10::function_ref<void(reduce::Arguments&)> how) {
   if (!needs_plan(full)) return;
   const Reduction r = describe_pass(pass, full);
-  const Problem problem{r, kind};
+  const reduce::Problem problem{r, kind};
   const auto plan = choose(problem, target_for(full));
-  if (full.is_meta()) {
+  const auto describe = [&] {
     Summary summary = summarize(r, *plan);
     if (pass.record.defined()) summary.detail += c10::str(", record of ", pass.record.nbytes(), " bytes");
-    return report(result, summary);
-  }
-  Buffers buffers{address(pass.x), address(pass.out), address(pass.record), address(pass.grad), address(pass.dx)};
-  if (full.is_cpu()) return on_cpu(r, buffers);
-#ifdef TORCHOPS_CUDA
-  const c10::DeviceGuard guard(full.device());
-  at::Tensor scratch;
-  if (scratch_bytes(r, *plan) != 0) scratch = at::empty({scratch_bytes(r, *plan)}, full.options().dtype(at::kByte));
-  buffers.scratch = address(scratch);
-  Arguments arguments{problem, buffers, {}};
-  how(arguments);
-  const Stream stream = c10::cuda::getCurrentCUDAStream();
-  plan->route->run(*plan, arguments, stream);
-  if (is_sum(kind) && pass.record.defined() && !plan->marks) mark_nans(r, buffers, stream);
-#endif
+    return step_of(pass, full, result, summary);
+  };
+  issue(full, describe, [&](Stream stream) {
+    Buffers buffers{address(pass.x), address(pass.out), address(pass.record), address(pass.grad), address(pass.dx)};
+    if (full.is_cpu()) return on_cpu(r, buffers);
+    at::Tensor scratch;
+    if (scratch_bytes(r, *plan) != 0) scratch = at::empty({scratch_bytes(r, *plan)}, full.options().dtype(at::kByte));
+    buffers.scratch = address(scratch);
+    reduce::Arguments arguments{problem, buffers, {}};
+    how(arguments);
+    plan->route->run(*plan, arguments, stream);
+    if constexpr (kHasCuda) {
+      if (is_sum(kind) && pass.record.defined() && !plan->marks) mark_nans(r, buffers, stream);
+    }
+  });
 }
 
 }  // namespace
@@ -156,7 +157,7 @@ void run_sum(const Pass& pass, SumKind kind) {
     if (records) cpu::mark_nans(r, x.scalar_type(), buffers);
   };
   const auto planned = records && !x.is_complex() ? reduce::Pass::marking_sum : reduce::Pass::sum;
-  run(pass, x, "out", planned, on_cpu, [&](Arguments& arguments) {
+  run_pass(pass, x, "out", planned, on_cpu, [&](reduce::Arguments& arguments) {
     arguments.sum = {kind == SumKind::nansum, kind == SumKind::mean, pass.out.dtype() != x.dtype()};
   });
 }
@@ -165,15 +166,15 @@ void run_mark_nans(const Pass& pass) {
   const at::Tensor& x = pass.x;
   if (!needs_plan(x)) return;
   const Reduction r = describe_pass(pass, x);
-  const bool cuda = target_for(x).cuda;
-  if (x.is_meta())
-    return report("record", {cuda ? "mark_nans" : "loops", c10::str("record of ", pass.record.numel(), " bytes")});
-  const Buffers buffers{address(x), nullptr, address(pass.record)};
-  if (x.is_cpu()) return cpu::mark_nans(r, x.scalar_type(), buffers);
-#ifdef TORCHOPS_CUDA
-  const c10::DeviceGuard guard(x.device());
-  mark_nans(r, buffers, c10::cuda::getCurrentCUDAStream());
-#endif
+  const char* route = target_for(x).cuda ? "mark_nans" : "loops";
+  const auto describe = [&] {
+    return step_of(pass, x, "record", {route, c10::str("record of ", pass.record.numel(), " bytes")});
+  };
+  issue(x, describe, [&](Stream stream) {
+    const Buffers buffers{.x = address(x), .record = address(pass.record)};
+    if (x.is_cpu()) return cpu::mark_nans(r, x.scalar_type(), buffers);
+    if constexpr (kHasCuda) mark_nans(r, buffers, stream);
+  });
 }
 
 void run_extremum(const Pass& pass, int sign, Selection selection) {
@@ -191,10 +192,11 @@ void run_extremum(const Pass& pass, int sign, Selection selection) {
     if (sign < 0) at::amin_out(out, pass.x, pass.dims.list(), pass.dims.keepdim());
     if (pass.record.defined()) cpu::find_ties(r, out.scalar_type(), selection, buffers);
   };
-  run(pass, pass.x, sign == 0 ? "record" : "out", reduce::Pass::extremum, on_cpu, [&](Arguments& arguments) {
-    arguments.sign = sign;
-    arguments.selection = selection;
-  });
+  run_pass(pass, pass.x, sign == 0 ? "record" : "out", reduce::Pass::extremum, on_cpu,
+           [&](reduce::Arguments& arguments) {
+             arguments.sign = sign;
+             arguments.selection = selection;
+           });
 }
 
 void run_logsumexp(const Pass& pass) {
@@ -202,25 +204,27 @@ void run_logsumexp(const Pass& pass) {
     const at::Tensor wide = pass.x.to(at::toOpMathType(pass.x.scalar_type()));
     pass.out.copy_(at::logsumexp(wide, pass.dims.list(), pass.dims.keepdim()));
   };
-  run(pass, pass.x, "out", reduce::Pass::logsumexp, on_cpu,
-      [&](Arguments& arguments) { arguments.sum.wide_result = pass.out.dtype() != pass.x.dtype(); });
+  run_pass(pass, pass.x, "out", reduce::Pass::logsumexp, on_cpu,
+           [&](reduce::Arguments& arguments) { arguments.sum.wide_result = pass.out.dtype() != pass.x.dtype(); });
 }
 
 void run_scaled_softmax(const Pass& pass) {
   if (!needs_plan(pass.dx)) return;
   const Reduction r = describe_pass(pass, pass.dx);
   const bool in_one_pass = target_for(pass.dx).cuda && suits_softmax(r);
-  if (pass.dx.is_meta()) return report("dx", {in_one_pass ? "softmax" : "loops", "from x and the result"});
-#ifdef TORCHOPS_CUDA
-  if (in_one_pass && pass.dx.is_cuda()) {
-    const c10::DeviceGuard guard(pass.dx.device());
-    return scaled_softmax(r, {address(pass.x), address(pass.out), nullptr, address(pass.grad), address(pass.dx)},
-                          c10::cuda::getCurrentCUDAStream());
-  }
-#endif
-  at::Tensor dx = pass.dx;
-  at::Tensor shares = dx.dtype() == pass.out.dtype() ? dx : at::empty_like(dx, pass.out.scalar_type());
-  at::mul_out(dx, at::sub_out(shares, pass.x, pass.dims.unsqueeze(pass.out)).exp_(), pass.dims.unsqueeze(pass.grad));
+  const auto describe = [&] {
+    return step_of(pass, pass.dx, "dx", {in_one_pass ? "softmax" : "loops", "from x and the result"});
+  };
+  issue(pass.dx, describe, [&](Stream stream) {
+    if constexpr (kHasCuda) {
+      if (in_one_pass && pass.dx.is_cuda())
+        return scaled_softmax(r, {address(pass.x), address(pass.out), nullptr, address(pass.grad), address(pass.dx)},
+                              stream);
+    }
+    at::Tensor dx = pass.dx;
+    at::Tensor shares = dx.dtype() == pass.out.dtype() ? dx : at::empty_like(dx, pass.out.scalar_type());
+    at::mul_out(dx, at::sub_out(shares, pass.x, pass.dims.unsqueeze(pass.out)).exp_(), pass.dims.unsqueeze(pass.grad));
+  });
 }
 
 void run_backward(const Pass& pass, Selection selection) {
@@ -228,8 +232,8 @@ void run_backward(const Pass& pass, Selection selection) {
     if (selection != Selection::first) return cpu::backward(r, pass.dx.scalar_type(), selection, buffers);
     pass.dx.zero_().scatter_(pass.dims.list()[0], pass.dims.unsqueeze(pass.record), pass.dims.unsqueeze(pass.grad));
   };
-  run(pass, pass.dx, "dx", reduce::Pass::backward, on_cpu,
-      [&](Arguments& arguments) { arguments.selection = selection; });
+  run_pass(pass, pass.dx, "dx", reduce::Pass::backward, on_cpu,
+           [&](reduce::Arguments& arguments) { arguments.selection = selection; });
 }
 
 }  // namespace torchops

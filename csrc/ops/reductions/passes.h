@@ -43,12 +43,12 @@ class Dims {
 struct Pass {
   const Dims& dims;
   Sizes layout;  // the strides of dx, which also order a record
-  at::Tensor x, out, record, grad, dx;
+  at::Tensor x{}, out{}, record{}, grad{}, dx{};
 };
 
 enum class SumKind : uint8_t { sum, mean, nansum };
 
-// Each does nothing if there are no elements, and only reports its plan for meta tensors.
+// Each does nothing if there are no elements, and only records its step for meta tensors.
 
 // x to out, and to the record if there is one.
 void run_sum(const Pass& pass, SumKind kind);

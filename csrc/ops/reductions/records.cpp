@@ -45,10 +45,14 @@ bool record_suffices(Selective kind, const Dims& dims) {
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value.
 
 // The result and the record.
-struct WithRecord {
+struct WithRecord : Operator {
   static constexpr const char* name = "_reduce_with_record";
-  static std::tuple<Tensor, Tensor> kernel(const Tensor& x, at::IntArrayRef dim, bool keepdim, int64_t number,
-                                           Sizes layout, c10::SymInt bytes, OptionalType dtype) {
+  static constexpr const char* schema =
+      "(Tensor x, int[] dim, bool keepdim, int kind, SymInt[] layout, SymInt record_bytes, ScalarType? dtype) -> "
+      "(Tensor, Tensor)";
+  static constexpr Autograd autograd = Autograd::none;
+  static Pair kernel(const Tensor& x, at::IntArrayRef dim, bool keepdim, int64_t number, Sizes layout,
+                     c10::SymInt bytes, OptionalType dtype) {
     const Selective kind = kind_from(number);
     const Dims dims = checked_dims(name, kind, x, x.sym_sizes(), layout, dim, keepdim, bytes);
     const at::ScalarType type = dtype.value_or(x.scalar_type());
@@ -64,20 +68,24 @@ struct WithRecord {
 };
 
 // The record alone, for a result that is given.
-struct RecordOnly {
+struct RecordOnly : Operator {
   static constexpr const char* name = "_record";
+  static constexpr const char* schema =
+      "(Tensor x, Tensor? out, int[] dim, bool keepdim, int kind, SymInt[] layout, SymInt record_bytes) -> Tensor";
+  static constexpr Autograd autograd = Autograd::none;
   static Tensor kernel(const Tensor& x, const OptionalTensor& out, at::IntArrayRef dim, bool keepdim, int64_t number,
                        Sizes layout, c10::SymInt bytes) {
     const Selective kind = kind_from(number);
     const Dims dims = checked_dims(name, kind, x, x.sym_sizes(), layout, dim, keepdim, bytes);
     Tensor record = empty_record(x, bytes);
     if (kind == Selective::nansum) {
-      run_mark_nans({dims, layout, x, {}, record, {}, {}});
+      run_mark_nans({.dims = dims, .layout = layout, .x = x, .record = record});
     } else {
       TORCH_CHECK(out, "torchops.", name, ": ", name_of(kind), " needs out");
       dims.check_result(name, "out", *out);
       check_alike(name, "out", *out, "x", x);
-      run_extremum({dims, layout, x, out->contiguous(), record, {}, {}}, 0, selection_of(kind));
+      run_extremum({.dims = dims, .layout = layout, .x = x, .out = out->contiguous(), .record = record}, 0,
+                   selection_of(kind));
     }
     return record;
   }
@@ -92,8 +100,11 @@ Tensor in_words(const Tensor& record) {
 }
 
 // dx from the incoming gradient and a record. It is linear in the gradient and constant in the rest.
-struct Spread {
+struct Spread : Operator {
   static constexpr const char* name = "_spread";
+  static constexpr const char* schema =
+      "(Tensor out_grad, Tensor record, Tensor? x, Tensor? out, SymInt[] sizes, SymInt[] layout, int[] dim, bool "
+      "keepdim, int kind) -> Tensor";
   static Tensor kernel(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out,
                        Sizes sizes, Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
     const Selective kind = kind_from(number);
@@ -133,98 +144,44 @@ struct Spread {
     return at::where(shares.eq(0), 0, Dims(name, dim, sizes, keepdim).unsqueeze(g)).mul(shares);
   }
 
-  static Tensor record(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out,
-                       Sizes sizes, Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number);
-};
-
-// The arguments of _spread that follow the gradient, as both Functions keep them.
-struct Saved {
-  Tensor record, x, out;
-  Blueprint input;
-  std::vector<int64_t> dim;
-  bool keepdim;
-  int64_t number;
-
-  void save(AutogradContext* ctx) const {
-    ctx->set_materialize_grads(false);
-    ctx->save_for_backward({record, x, out});
-    input.save(ctx, "x");
-    ctx->saved_data["dim"] = dim;
-    ctx->saved_data["keepdim"] = keepdim;
-    ctx->saved_data["kind"] = number;
-  }
-
-  static Saved load(AutogradContext* ctx) {
-    const variable_list tensors = saved_tensors(ctx);
-    auto& data = ctx->saved_data;
-    return {tensors[0],
-            tensors[1],
-            tensors[2],
-            Blueprint::load(ctx, "x"),
-            data["dim"].toIntVector(),
-            data["keepdim"].toBool(),
-            data["kind"].toInt()};
-  }
-
-  template <class F>
-  Tensor pass_to(F function, const Tensor& g) const {
-    return function(g, record, if_defined(x), if_defined(out), Sizes(input.sizes), Sizes(input.strides),
-                    at::IntArrayRef(dim), keepdim, number);
-  }
-
-  Tensor spread(const Tensor& g) const {
-    return pass_to([](const auto&... args) { return call<Spread>(args...); }, g);
-  }
-};
-
-struct SpreadFunction : torch::autograd::Function<SpreadFunction> {
   // x and out are inputs so that dx is part of their graph, with a gradient of zero.
-  static Tensor forward(AutogradContext* ctx, const Tensor& g, const OptionalTensor& /*x*/,
-                        const OptionalTensor& /*out*/, const Saved& saved) {
-    saved.save(ctx);
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return saved.spread(g);
+  static auto saved(const Tensor& /*dx*/, const Tensor& /*g*/, const Tensor& record, const OptionalTensor& x,
+                    const OptionalTensor& out, Sizes sizes, Sizes layout, at::IntArrayRef dim, bool keepdim,
+                    int64_t number) {
+    return std::tuple(record, x.value_or(Tensor()), out.value_or(Tensor()), Geometry{sizes.vec(), layout.vec()},
+                      dim.vec(), keepdim, number);
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    if (!grads[0].defined()) return variable_list(4);
-    const Saved saved = Saved::load(ctx);
-    const Dims dims(Spread::name, saved.dim, saved.input.sizes, saved.keepdim);
-    const Tensor shares = saved.pass_to(Spread::weights, at::empty_symint(dims.result_sizes(), grads[0].options()));
-    const Tensor terms = at::where(shares.eq(0), 0, grads[0]).mul(shares);
-    return {torchops::sum(terms, saved.dim, saved.keepdim), Tensor(), Tensor(), Tensor()};
+  static Tensor backward(const Backprop& back, const Tensor& record, const Tensor& x, const Tensor& out,
+                         const Geometry& input, const std::vector<int64_t>& dim, bool keepdim, int64_t number) {
+    const Tensor g = at::empty_symint(Dims(name, dim, input.sizes, keepdim).result_sizes(), back[0].options());
+    const Tensor shares =
+        weights(g, record, if_defined(x), if_defined(out), input.sizes, input.strides, dim, keepdim, number);
+    return torchops::sum(at::where(shares.eq(0), 0, back[0]).mul(shares), dim, keepdim);
   }
 };
 
-Tensor Spread::record(const Tensor& g, const Tensor& record, const OptionalTensor& x, const OptionalTensor& out,
-                      Sizes sizes, Sizes layout, at::IntArrayRef dim, bool keepdim, int64_t number) {
-  const Saved saved{
-      record, x.value_or(Tensor()), out.value_or(Tensor()), {sizes.vec(), layout.vec()}, dim.vec(), keepdim, number};
-  return SpreadFunction::apply(g, x, out, saved);
-}
-
-struct SelectiveFunction : torch::autograd::Function<SelectiveFunction> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& x, Selective kind, at::IntArrayRef dim, bool keepdim,
-                        OptionalType dtype) {
-    Saved saved{{}, {}, {}, blueprint_of(x), dim.vec(), keepdim, static_cast<int64_t>(kind)};
+// Its second result is the record.
+struct SelectiveDerivative {
+  static Pair forward(const Tensor& x, Selective kind, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
     const Dims dims(name_of(kind), dim, x.sym_sizes(), keepdim);
-    auto [out, record] = call_below_autograd<WithRecord>(x, dim, keepdim, saved.number, Sizes(saved.input.strides),
-                                                         record_bytes(kind, dims), dtype);
-    saved.record = record;
-    if (!record_suffices(kind, dims)) {
-      saved.x = x;
-      saved.out = out;
-    }
-    saved.save(ctx);
-    ctx->saved_data["dtype"] = x.scalar_type();
-    return out;
+    return call_below_autograd<WithRecord>(x, dim, keepdim, static_cast<int64_t>(kind), Sizes(dense_strides(x)),
+                                           record_bytes(kind, dims), dtype);
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    if (!grads[0].defined()) return variable_list(5);
-    const Tensor dx =
-        Saved::load(ctx).spread(as_gradient(strided_gradient(grads[0]), ctx->saved_data["dtype"].toScalarType()));
-    return {dx, Tensor(), Tensor(), Tensor(), Tensor()};
+  static auto saved(const Pair& results, const Tensor& x, Selective kind, at::IntArrayRef dim, bool keepdim,
+                    OptionalType /*dtype*/) {
+    const auto& [out, record] = results;
+    const bool reads_x = !record_suffices(kind, Dims(name_of(kind), dim, x.sym_sizes(), keepdim));
+    return std::tuple(record, only_if(reads_x, x), only_if(reads_x, out), geometry_of(x), dim.vec(), keepdim,
+                      static_cast<int64_t>(kind), x.scalar_type());
+  }
+
+  static Tensor backward(const Backprop& back, const Tensor& record, const Tensor& x, const Tensor& out,
+                         const Geometry& input, const std::vector<int64_t>& dim, bool keepdim, int64_t number,
+                         at::ScalarType type) {
+    return call<Spread>(as_gradient(back[0], type), record, if_defined(x), if_defined(out), Sizes(input.sizes),
+                        Sizes(input.strides), at::IntArrayRef(dim), keepdim, number);
   }
 };
 
@@ -245,29 +202,21 @@ Tensor stock_gradient(Selective kind, const Tensor& x, const Tensor& out, const 
 }  // namespace
 
 Tensor record_selective(Selective kind, const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
-  return SelectiveFunction::apply(x, kind, dim, keepdim, dtype);
+  return std::get<0>(call_with_autograd<SelectiveDerivative>(x, kind, dim, keepdim, dtype));
 }
 
 Tensor selective_gradient(Selective kind, const Tensor& x, const Tensor& out, const Tensor& out_grad,
                           const Dims& dims) {
   if (is_transformed(x, out, out_grad)) return stock_gradient(kind, x, out, out_grad, dims);
-  Saved saved{
-      {}, x, out, blueprint_of(x), at::IntArrayRef(dims.list()).vec(), dims.keepdim(), static_cast<int64_t>(kind)};
-  saved.record = call_below_autograd<RecordOnly>(x, if_defined(out), at::IntArrayRef(saved.dim), saved.keepdim,
-                                                 saved.number, Sizes(saved.input.strides), record_bytes(kind, dims));
-  return saved.spread(out_grad);
+  const SizeVector layout = dense_strides(x);
+  const at::DimVector dim = dims.list();
+  const auto number = static_cast<int64_t>(kind);
+  const Tensor record = call_below_autograd<RecordOnly>(x, if_defined(out), at::IntArrayRef(dim), dims.keepdim(),
+                                                        number, Sizes(layout), record_bytes(kind, dims));
+  return call<Spread>(out_grad, record, OptionalTensor(x), if_defined(out), x.sym_sizes(), Sizes(layout),
+                      at::IntArrayRef(dim), dims.keepdim(), number);
 }
 
-TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  define_inner<WithRecord>(library,
-                           "(Tensor x, int[] dim, bool keepdim, int kind, SymInt[] layout, SymInt record_bytes, "
-                           "ScalarType? dtype) -> (Tensor, Tensor)");
-  define_inner<RecordOnly>(
-      library,
-      "(Tensor x, Tensor? out, int[] dim, bool keepdim, int kind, SymInt[] layout, SymInt record_bytes) -> Tensor");
-  define<Spread>(library,
-                 "(Tensor out_grad, Tensor record, Tensor? x, Tensor? out, SymInt[] sizes, SymInt[] layout, int[] dim, "
-                 "bool keepdim, int kind) -> Tensor");
-}
+TORCH_LIBRARY_FRAGMENT(torchops, library) { define<WithRecord, RecordOnly, Spread>(library); }
 
 }  // namespace torchops

@@ -37,8 +37,17 @@ inline Tensor as_gradient(const Tensor& g, at::ScalarType type, bool copy = fals
   return (g.is_complex() && !c10::isComplexType(type) ? at::real(g) : g).to(type, /*non_blocking=*/false, copy);
 }
 
-// Torch 2.11 gives a mean a dense gradient, and 2.16 a broadcast view.
-bool mean_gradient_is_dense();
+// The switch's verdict on a reduction. Torch's forward takes `slowdown` times as long as a pass over x, and it makes
+// `more_passes` than we do, with the gradient.
+Verdict reduction_verdict(const CallSite& site, const Tensor& x, at::IntArrayRef dim, OptionalType dtype,
+                          double slowdown, int more_passes, const char* reason);
+
+// How much slower than the memory torch's reductions are, but for extrema of long rows, which match ours.
+double stock_slowdown(const CallSite& site, const Tensor& x);
+
+// Torch compares, counts, divides and multiplies for a gradient that we write in one pass.
+constexpr int kSelectingPasses = 3;
+constexpr const char* kOnePassGradient = "its gradient takes one pass";
 
 // torchops::sum, through the dispatcher, in x's own dtype.
 Tensor sum(const Tensor& x, at::IntArrayRef dim, bool keepdim = false);

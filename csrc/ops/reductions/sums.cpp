@@ -3,11 +3,10 @@
 #include <ATen/TensorIterator.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/zeros.h>
 
+#include "ops/compat/gradients.h"
 #include "ops/reductions/records.h"
 #include "ops/support/copy.h"
-#include "ops/support/planning.h"
 
 namespace torchops {
 namespace {
@@ -25,7 +24,7 @@ Tensor stock_sum(SumKind kind, const Tensor& x, at::IntArrayRef axes, bool keepd
 }
 
 // Whether nothing converts, differentiates or traces what is done with a gradient.
-bool is_plain(const Tensor& g, at::ScalarType type) {
+bool is_final(const Tensor& g, at::ScalarType type) {
   return g.scalar_type() == type && !needs_graph(g) && !at::isTensorSubclassLike(g) && !is_transformed(g) &&
          !g._is_zerotensor() && !g.is_neg();
 }
@@ -35,14 +34,15 @@ Tensor broadcast(const Tensor& share, const Dims& dims) {
   return dims.unsqueeze(share).expand_symint(dims.input_sizes());
 }
 
-void report_view(const Tensor& g) {
-  if (g.is_meta() && explaining()) report("dx", {"view", "a broadcast of a tensor of the result's size"});
-}
+void mention_view(const Tensor& g) { mention(g, "dx", "view", "a broadcast of a tensor of the result's size"); }
 
 // A broadcast view of a fresh tensor of the result's size.
 template <SumKind kKind>
-struct BroadcastGrad {
+struct BroadcastGrad : Operator {
   static constexpr const char* name = kKind == SumKind::sum ? "sum_grad" : "mean_grad";
+  static constexpr const char* schema =
+      "(Tensor out_grad, SymInt[] input_sizes, int[1] dim=[], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor";
+  static constexpr Autograd autograd = Autograd::composite;
 
   static Tensor kernel(const Tensor& g, Sizes sizes, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
     for (const auto& size : sizes) {
@@ -50,7 +50,7 @@ struct BroadcastGrad {
     }
     const Dims dims(name, dim, sizes, keepdim);
     dims.check_result(name, "out_grad", g);
-    report_view(g);
+    mention_view(g);
     const at::ScalarType type = dtype.value_or(g.scalar_type());
     return broadcast(kKind == SumKind::sum ? as_gradient(g, type, /*copy=*/true) : share_of(g, type, dims), dims);
   }
@@ -72,18 +72,20 @@ struct BroadcastGrad {
 Tensor gradient_of(SumKind kind, const Tensor& g, at::ScalarType type, const Dims& dims) {
   using Mean = BroadcastGrad<SumKind::mean>;
   if (kind == SumKind::sum || !mean_gradient_is_dense()) {
-    report_view(g);
+    mention_view(g);
     return broadcast(kind == SumKind::sum ? as_gradient(g, type) : Mean::share_of(g, type, dims), dims);
   }
-  if (g.is_meta() && explaining()) report("dx", {"expand", "the result's gradient, divided and broadcast"});
-  if (g.is_cuda() && is_plain(g, type) && is_real_floating(type) && g.numel() * dims.length() != 0)
+  mention(g, "dx", "expand", "the result's gradient, divided and broadcast");
+  if (g.is_cuda() && is_final(g, type) && is_real_floating(type) && g.numel() * dims.length() != 0)
     return expand_scaled(broadcast(g, dims), 1 / static_cast<double>(dims.length().expect_int()));
   return broadcast(Mean::share_of(g, type, dims), dims).clone();
 }
 
 template <SumKind kKind>
-struct Sum {
+struct Sum : Operator {
   static constexpr const char* name = kSumNames[static_cast<int>(kKind)];
+  static constexpr const char* schema =
+      "(Tensor x, int[1] dim=[], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor";
 
   static Tensor kernel(const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
     return sum_kernel(kKind, x, Dims(name, dim, x.sym_sizes(), keepdim), dtype, dense_strides(x));
@@ -93,25 +95,14 @@ struct Sum {
     return stock_sum(kKind, x, dim, keepdim, dtype);
   }
 
-  struct Function : torch::autograd::Function<Function> {
-    static Tensor forward(AutogradContext* ctx, const Tensor& x, at::IntArrayRef dim, bool keepdim,
-                          OptionalType dtype) {
-      ctx->set_materialize_grads(false);
-      ctx->saved_data["sizes"] = x.sym_sizes();
-      ctx->saved_data["dim"] = dim;
-      ctx->saved_data["keepdim"] = keepdim;
-      ctx->saved_data["dtype"] = x.scalar_type();
-      return call_below_autograd<Sum>(x, dim, keepdim, dtype);
-    }
+  static auto saved(const Tensor& /*out*/, const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType /*dtype*/) {
+    return std::tuple(x.sym_sizes().vec(), dim.vec(), keepdim, x.scalar_type());
+  }
 
-    static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-      if (!grads[0].defined()) return variable_list(4);
-      auto& data = ctx->saved_data;
-      const Dims dims(name, data["dim"].toDimVector(), data["sizes"].toSymIntVector(), data["keepdim"].toBool());
-      return {gradient_of(kKind, strided_gradient(grads[0]), data["dtype"].toScalarType(), dims), Tensor(), Tensor(),
-              Tensor()};
-    }
-  };
+  static Tensor backward(const Backprop& back, const SizeVector& sizes, const std::vector<int64_t>& dim, bool keepdim,
+                         at::ScalarType type) {
+    return gradient_of(kKind, back[0], type, Dims(name, dim, sizes, keepdim));
+  }
 
   static Tensor record(const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
     if constexpr (kKind == SumKind::nansum) {
@@ -121,8 +112,24 @@ struct Sum {
       return record_selective(Selective::nansum, type == at::toOpMathType(x.scalar_type()) ? x : x.to(type), dim,
                               keepdim, dtype);
     } else {
-      return Function::apply(x, dim, keepdim, dtype);
+      return call_with_autograd<Sum>(x, dim, keepdim, dtype);
     }
+  }
+
+  static Verdict verdict(CallSite& site, const Tensor& x, at::IntArrayRef dim, bool /*keepdim*/, OptionalType dtype) {
+    if (kKind == SumKind::nansum && x.is_complex()) return kUnsupportedType;
+    const bool selects = kKind == SumKind::nansum && site.differentiates(x);
+    return reduction_verdict(site, x, dim, dtype, stock_slowdown(site, x), selects ? kSelectingPasses : 0,
+                             selects ? kOnePassGradient : "it is large");
+  }
+  static auto of_all(const Tensor& x, OptionalType dtype) { return std::tuple(x, at::IntArrayRef(), false, dtype); }
+  static auto of_axes(const Tensor& x, const at::OptionalIntArrayRef& dim, bool keepdim, OptionalType dtype) {
+    return std::tuple(x, dim.value_or(at::IntArrayRef()), keepdim, dtype);
+  }
+  static std::vector<Rule> replaces() {
+    if (kKind == SumKind::nansum) return {rule<Sum, of_axes>(name, name, Keys::both)};
+    return {rule<Sum, of_all>(name, name, Keys::autograd),
+            rule<Sum, of_axes>(name, kKind == SumKind::sum ? "sum.dim_IntList" : "mean.dim", Keys::both)};
   }
 };
 
@@ -133,8 +140,10 @@ Tensor autocast_sum(const Tensor& x, at::IntArrayRef dim, bool keepdim, Optional
   return call<Sum<SumKind::sum>>(x, dim, keepdim, dtype);
 }
 
-struct NansumGrad {
+struct NansumGrad : Operator {
   static constexpr const char* name = "nansum_grad";
+  static constexpr const char* schema = "(Tensor x, Tensor out_grad, int[1] dim=[], bool keepdim=False) -> Tensor";
+  static constexpr Autograd autograd = Autograd::composite;
   static Tensor kernel(const Tensor& x, const Tensor& out_grad, at::IntArrayRef dim, bool keepdim) {
     const Dims dims(name, dim, x.sym_sizes(), keepdim);
     dims.check_result(name, "out_grad", out_grad);
@@ -164,21 +173,8 @@ Tensor sum_kernel(SumKind kind, const Tensor& x, const Dims& dims, OptionalType 
   const bool direct = (x.is_cpu() && kind != SumKind::nansum && is_blas_type(x.scalar_type())) ||
                       (is_blas_type(x.scalar_type()) && type == at::toOpMathType(x.scalar_type()));
   Tensor out = at::empty_symint(dims.result_sizes(), x.options().dtype(type));
-  run_sum({dims, layout, direct ? x : x.to(type), out, record, {}, {}}, kind);
+  run_sum({.dims = dims, .layout = layout, .x = direct ? x : x.to(type), .out = out, .record = record}, kind);
   return out;
-}
-
-bool mean_gradient_is_dense() {
-  static const bool dense = [] {
-    // Torch's own node is called directly, whatever modes the caller is under. Within a backward pass it may give
-    // nothing, which is why importing torchops asks first.
-    const c10::InferenceMode no_inference(false);
-    const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set, c10::default_excluded_set);
-    const Tensor mean = at::zeros({2}, at::TensorOptions(at::kCPU).dtype(at::kFloat)).requires_grad_().mean();
-    const Tensor gradient = (*mean.grad_fn())({mean.detach()})[0];
-    return !gradient.defined() || gradient.stride(0) != 0;
-  }();
-  return dense;
 }
 
 Tensor sum(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
@@ -186,19 +182,9 @@ Tensor sum(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  constexpr const char* kForward = "(Tensor x, int[1] dim=[], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor";
-  define<Sum<SumKind::sum>>(library, kForward);
-  define<Sum<SumKind::mean>>(library, kForward);
-  define<Sum<SumKind::nansum>>(library, kForward);
-  library.impl("sum", torch::dispatch(c10::DispatchKey::AutocastCUDA, TORCH_FN(autocast_sum)));
-
-  library.def("_mean_gradient_is_dense() -> bool", mean_gradient_is_dense);
-
-  constexpr const char* kBroadcast =
-      "(Tensor out_grad, SymInt[] input_sizes, int[1] dim=[], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor";
-  define_composite<BroadcastGrad<SumKind::sum>>(library, kBroadcast);
-  define_composite<BroadcastGrad<SumKind::mean>>(library, kBroadcast);
-  define_composite<NansumGrad>(library, "(Tensor x, Tensor out_grad, int[1] dim=[], bool keepdim=False) -> Tensor");
+  define<Sum<SumKind::sum>, Sum<SumKind::mean>, Sum<SumKind::nansum>>(library);
+  define<BroadcastGrad<SumKind::sum>, BroadcastGrad<SumKind::mean>, NansumGrad>(library);
+  library.impl("sum", torch::dispatch(c10::DispatchKey::AutocastCUDA, &autocast_sum));
 }
 
 }  // namespace torchops

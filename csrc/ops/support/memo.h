@@ -5,7 +5,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "strided/core/target.h"
+#include "ops/support/tensors.h"
 
 namespace torchops {
 
@@ -26,6 +26,11 @@ class Memo {
     key_.push_back(static_cast<char>(values.size()));
     key_.append(reinterpret_cast<const char*>(std::data(values)), values.size() * sizeof(*std::data(values)));
     return *this;
+  }
+
+  // Adds all that a planner can know of a tensor.
+  Memo& with_layout(const Tensor& t) {
+    return with({int64_t(t.scalar_type()), alignment(t), t.is_conj()}).with(t.sizes()).with(t.strides());
   }
 
   // The result is valid until the next call. `make` must not use this memo.

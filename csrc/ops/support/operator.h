@@ -1,67 +1,45 @@
-// The dispatcher wiring that every operator shares. An operator is a struct with:
-//   name     its name under torchops::
-//   kernel   checks, allocates and computes: the CPU, CUDA and Meta kernel, written with SymInt sizes
-//   stock    the same function in ATen operators, for torch.func, forward AD and tensors that are not plain memory
-//   record   the call through its torch::autograd::Function
+// How an operator is declared: as a struct that derives from Operator, and is passed to `define`.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
-#include "ops/support/foreign.h"
-#include "ops/support/tensors.h"
+#include "ops/support/autograd.h"
+#include "ops/switch/rules.h"
 
 namespace torchops {
 
-using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
+enum class Autograd : uint8_t {
+  own,         // by `record` if there is one, else by `saved` and `backward`, else through `stock`
+  composite,   // the kernel calls only differentiable operators
+  decomposed,  // the same, and tracers see only those
+  none         // it is called from below autograd, and its results are never differentiated
+};
 
-inline OptionalTensor if_defined(const Tensor& t) { return t.defined() ? OptionalTensor(t) : std::nullopt; }
+// What autocast does to its floating operands, which is what it does to those of torch's operator.
+enum class Autocast : uint8_t { none, lower_precision, float32_on_cpu };
 
-template <class Test, class... Args>
-bool any_tensor(Test test, const Args&... args) {
-  const auto one = [&](const auto& arg) {
-    using Arg = std::decay_t<decltype(arg)>;
-    if constexpr (std::is_same_v<Arg, Tensor>) {
-      return arg.defined() && test(arg);
-    } else if constexpr (std::is_same_v<Arg, OptionalTensor>) {
-      return arg && arg->defined() && test(*arg);
-    } else {
-      return false;
-    }
-  };
-  return (one(args) || ...);
-}
+// Besides what it overrides of these, an operator has:
+//   name     its name under torchops::
+//   schema   its arguments and results
+//   kernel   checks, allocates and computes: the CPU, CUDA and Meta kernel, written with SymInt sizes
+//   stock    the same function in ATen operators, for torch.func, forward AD and tensors that are not plain memory
+struct Operator {
+  static constexpr Autograd autograd = Autograd::own;
+  static constexpr Autocast autocast = Autocast::none;
+  // Otherwise the dispatcher copies conjugate and negative views.
+  static constexpr bool reads_lazy_views = false;
 
-template <class... Args>
-bool is_transformed(const Args&... args) {
-  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode) ||
-         any_tensor([](const Tensor& t) { return t._fw_grad(/*level=*/0).defined(); }, args...);
-}
+  // `record` takes the kernel's arguments when a gradient is needed. The others are described in autograd.h.
+  static constexpr std::nullptr_t record{}, forward{}, saved{};
 
-template <class... Args>
-bool needs_graph(const Args&... args) {
-  return at::GradMode::is_enabled() && any_tensor([](const Tensor& t) { return t.requires_grad(); }, args...);
-}
+  // For the switch. Both take a CallSite and then the kernel's arguments. Without `substitute`, it calls the operator.
+  static constexpr std::nullptr_t verdict{}, substitute{};
+  static std::vector<Rule> replaces() { return {}; }
+};
 
-// Calls an operator through the dispatcher.
-template <class Op, class... Args>
-auto call(const Args&... args) {
-  static const auto handle = c10::Dispatcher::singleton()
-                                 .findSchemaOrThrow((std::string("torchops::") + Op::name).c_str(), "")
-                                 .template typed<decltype(Op::kernel)>();
-  return handle.call(args...);
-}
-
-template <class Op, class... Args>
-auto call_below_autograd(const Args&... args) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return call<Op>(args...);
-}
+template <class T>
+constexpr bool kIsGiven = !std::is_null_pointer_v<T>;
 
 namespace wiring {
 
@@ -71,91 +49,107 @@ struct Kernels;
 template <class Op, class Result, class... Args>
 struct Kernels<Op, Result(Args...)> {
   static Result autograd(Args... args) {
-    if (is_transformed(args...) || any_tensor(is_foreign, args...)) return Op::stock(args...);
-    return needs_graph(args...) ? Op::record(args...) : call_below_autograd<Op>(args...);
+    if (needs_stock(args...)) return Op::stock(args...);
+    if (!needs_graph(args...)) return call_below_autograd<Op>(args...);
+    if constexpr (kIsGiven<decltype(Op::record)>) {
+      return Op::record(args...);
+    } else if constexpr (kIsGiven<decltype(Op::saved)>) {
+      return call_with_autograd<Op>(args...);
+    } else {
+      return Op::stock(args...);
+    }
+  }
+
+  static Result meta(Args... args) {
+    note_tracing();
+    return Op::kernel(args...);
+  }
+
+  // Casts to whichever dtype autocast has at the time of the call.
+  template <at::DeviceType kDevice, bool kToFloat = false>
+  static Result autocast(Args... args) {
+    const c10::impl::ExcludeDispatchKeyGuard guard(at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
+    const at::ScalarType type = kToFloat ? at::kFloat : at::autocast::get_autocast_dtype(kDevice);
+    return call<Op>(at::autocast::cached_cast(type, args, kDevice)...);
+  }
+
+  static std::tuple<Args...> unchanged(Args... args) { return {args...}; }
+};
+
+// kAdapt turns the arguments that are given into a tuple of the operator's own, or into nothing if torch refuses them.
+template <class Op, auto kAdapt>
+struct Boxed {
+  using Given = Unboxing<decltype(kAdapt)>;
+
+  static Verdict verdict(CallSite& site, Arguments arguments) {
+    return Given::call(arguments, [&](const auto&... given) {
+      const std::optional own = kAdapt(given...);
+      return own ? std::apply([&](const auto&... args) { return Op::verdict(site, args...); }, *own) : kInvalid;
+    });
+  }
+
+  static torch::jit::Stack substitute(const CallSite& site, Arguments arguments) {
+    const auto run = [&](const auto&... args) {
+      if constexpr (kIsGiven<decltype(Op::substitute)>) {
+        return as_list(Op::substitute(site, args...));
+      } else {
+        return as_list(call<Op>(args...));
+      }
+    };
+    const variable_list results =
+        Given::call(arguments, [&](const auto&... given) { return std::apply(run, *std::optional(kAdapt(given...))); });
+    return {results.begin(), results.end()};
   }
 };
 
+// The kernels are passed as pointers, so that operators of one signature share the code that boxes them.
 template <class Op>
-void define_backends(torch::Library& library, const char* signature) {
-  library.def((std::string(Op::name) + signature).c_str(), {at::Tag::pt2_compliant_tag});
-  // CUDA is registered in a CPU-only build too, where the kernel says why it cannot run.
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
-    library.impl(Op::name, torch::dispatch(key, TORCH_FN(Op::kernel)));
+void define(torch::Library& library) {
+  using Key = c10::DispatchKey;
+  using Own = Kernels<Op>;
+  const auto add = [&](std::initializer_list<Key> keys, auto kernel) {
+    for (const Key key : keys) library.impl(Op::name, torch::dispatch(key, kernel()));
+  };
+  const auto use = [&](std::initializer_list<Key> keys, auto* function) { add(keys, [&] { return function; }); };
+  const std::string schema = Op::schema;
+  library.def((Op::name + schema).c_str(), {at::Tag::pt2_compliant_tag});
+  if constexpr (Op::autograd == Autograd::decomposed) {
+    use({Key::CompositeImplicitAutograd, Key::FuncTorchBatchedDecomposition}, &Op::kernel);
+  } else {
+    // CUDA is registered in a CPU-only build too, where the kernel says why it cannot run.
+    use({Key::CPU, Key::CUDA}, &Op::kernel);
+    use({Key::Meta}, &Own::meta);
   }
+  if constexpr (Op::autograd == Autograd::own) {
+    use({Key::Autograd}, &Own::autograd);
+    use({Key::FuncTorchBatchedDecomposition}, &Op::stock);
+  }
+  if (Op::autograd == Autograd::composite) use({Key::Autograd, Key::FuncTorchBatchedDecomposition}, &Op::kernel);
+  if (Op::autograd == Autograd::none) add({Key::Autograd}, torch::CppFunction::makeFallthrough);
+  if (Op::reads_lazy_views) add({Key::Conjugate, Key::Negative}, torch::CppFunction::makeFallthrough);
+  if constexpr (Op::autocast == Autocast::lower_precision) {
+    use({Key::AutocastCPU}, &Own::template autocast<at::kCPU>);
+    use({Key::AutocastCUDA}, &Own::template autocast<at::kCUDA>);
+  } else if constexpr (Op::autocast == Autocast::float32_on_cpu) {
+    use({Key::AutocastCPU}, &Own::template autocast<at::kCPU, true>);
+  }
+  if constexpr (kIsGiven<decltype(Op::verdict)>) define_query(Op::name, schema, Boxed<Op, &Own::unchanged>::verdict);
+  for (const Rule& rule : Op::replaces()) rules().push_back(rule);
 }
 
 }  // namespace wiring
 
-template <class Op>
-void define(torch::Library& library, const char* signature) {
-  wiring::define_backends<Op>(library, signature);
-  library.impl(Op::name, torch::dispatch(c10::DispatchKey::Autograd, TORCH_FN(wiring::Kernels<Op>::autograd)));
-  library.impl(Op::name, torch::dispatch(c10::DispatchKey::FuncTorchBatchedDecomposition, TORCH_FN(Op::stock)));
-}
-
-// An operator whose kernel only calls differentiable operators, and so needs neither `stock` nor `record`.
-template <class Op>
-void define_composite(torch::Library& library, const char* signature) {
-  wiring::define_backends<Op>(library, signature);
-  for (const auto key : {c10::DispatchKey::Autograd, c10::DispatchKey::FuncTorchBatchedDecomposition}) {
-    library.impl(Op::name, torch::dispatch(key, TORCH_FN(Op::kernel)));
-  }
-}
-
-// An operator of which autograd and tracers see only the operators that it calls.
-template <class Op>
-void define_decomposed(torch::Library& library, const char* signature) {
-  library.def((std::string(Op::name) + signature).c_str(), {at::Tag::pt2_compliant_tag});
-  for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd, c10::DispatchKey::FuncTorchBatchedDecomposition})
-    library.impl(Op::name, torch::dispatch(key, TORCH_FN(Op::kernel)));
-}
-
-// For operators that autograd calls only from below itself, and whose results it never differentiates.
-template <class Op>
-void define_inner(torch::Library& library, const char* signature) {
-  wiring::define_backends<Op>(library, signature);
-  library.impl(Op::name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
-}
-
-// The dispatcher copies conjugate and negative views unless told that the kernel reads their flags.
 template <class... Ops>
-void accept_lazy_views(torch::Library& library) {
-  for (const auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
-    (library.impl(Ops::name, torch::dispatch(key, torch::CppFunction::makeFallthrough())), ...);
-  }
+void define(torch::Library& library) {
+  (wiring::define<Ops>(library), ...);
 }
 
-// What a Function saved. Sharding libraries free a tensor's memory, and must have restored it by now.
-inline variable_list saved_tensors(AutogradContext* ctx) {
-  variable_list tensors = ctx->get_saved_variables();
-  for (const Tensor& t : tensors) {
-    TORCH_CHECK(!t.defined() || is_backed(t), "torchops: the memory of a tensor ", t.sym_sizes(),
-                " that was saved for the backward has been freed by an inplace operation on its storage");
-  }
-  return tensors;
+// A rule for `replaces`. If the overload's arguments are not the operator's, kAdapt is a function from the first to a
+// tuple of the second.
+template <class Op, auto kAdapt = &wiring::Kernels<Op>::unchanged>
+Rule rule(const char* name, const char* overload, Keys keys) {
+  using Own = wiring::Boxed<Op, kAdapt>;
+  return {name, overload, keys, Own::Given::kArity, Own::verdict, Own::substitute};
 }
-
-// `gather` and `embedding` can hand back sparse gradients.
-inline Tensor strided_gradient(const Tensor& g) { return g.layout() == at::kStrided ? g : g.to_dense(); }
-
-// An operand's sizes and the strides that its gradient will have, kept in place of the operand.
-struct Blueprint {
-  std::vector<c10::SymInt> sizes, strides;
-
-  void save(AutogradContext* ctx, const std::string& key) const {
-    std::vector<c10::SymInt> both = sizes;
-    both.insert(both.end(), strides.begin(), strides.end());
-    ctx->saved_data[key] = c10::SymIntArrayRef(both);
-  }
-
-  static Blueprint load(AutogradContext* ctx, const std::string& key) {
-    const std::vector<c10::SymInt> both = ctx->saved_data[key].toSymIntVector();
-    const auto middle = both.begin() + static_cast<std::ptrdiff_t>(both.size() / 2);
-    return {{both.begin(), middle}, {middle, both.end()}};
-  }
-};
-
-inline Blueprint blueprint_of(const Tensor& t) { return {t.sym_sizes().vec(), dense_strides(t)}; }
 
 }  // namespace torchops

@@ -31,6 +31,18 @@ int alignment(const at::Tensor& t) {
   return strided::alignment_of(static_cast<int64_t>(reinterpret_cast<uintptr_t>(t.const_data_ptr())));
 }
 
+Tensor meta_twin(const Tensor& t) {
+  if (!t.defined() || t.is_meta()) return t;
+  const int64_t offset = alignment(t) % strided::kVectorBytes / t.element_size();
+  const auto bytes =
+      static_cast<int64_t>(at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.itemsize(), offset));
+  Tensor twin = at::detail::empty_meta({bytes / t.element_size()}, t.scalar_type());
+  twin.unsafeGetTensorImpl()->set_sizes_and_strides(t.sizes(), t.strides(), offset);
+  twin._set_conj(t.is_conj());
+  twin._set_neg(t.is_neg());
+  return twin;
+}
+
 at::Tensor with_rank(at::Tensor t, size_t rank) {
   while (static_cast<size_t>(t.dim()) < rank) t = t.unsqueeze(0);
   return t;

@@ -8,8 +8,19 @@
 
 namespace torchops {
 
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Pair = std::tuple<Tensor, Tensor>;
+using Triple = std::tuple<Tensor, Tensor, Tensor>;
 using Sizes = c10::SymIntArrayRef;
 using SizeVector = std::vector<c10::SymInt>;
+
+inline OptionalTensor if_defined(const Tensor& t) { return t.defined() ? OptionalTensor(t) : std::nullopt; }
+
+inline int64_t bytes_of(const Tensor& t) { return t.defined() ? t.numel() * t.element_size() : 0; }
+
+// A meta tensor that the planners cannot tell from t.
+Tensor meta_twin(const Tensor& t);
 
 // fp16, bf16, fp32, fp64, complex64 or complex128.
 bool is_blas_type(at::ScalarType type);

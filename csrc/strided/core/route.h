@@ -114,6 +114,12 @@ typename Route::Chosen select(const std::vector<const Route*>& routes, const Pro
   return best;
 }
 
+// The planner of a route that takes every problem, and has nothing to choose.
+template <class Route, class Plan>
+std::optional<Plan> any_problem(const typename Route::Asked& /*request*/) {
+  return Plan{};
+}
+
 // For a planner that tries several configurations.
 template <class Plan>
 void keep_faster(std::optional<Plan>& best, const Plan& plan) {

@@ -10,7 +10,7 @@ namespace {
 
 using reduce::Group, reduce::kGroup;
 
-constexpr int kMostThreads = 512, kInFlight = 4;
+static_assert(kGroup == kLogitGroup);
 
 struct Params : CrossEntropy {
   int kept_groups;
@@ -25,7 +25,7 @@ struct Totals {
 template <class T, bool kSmooths>
 __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __grid_constant__ Params p) {
   using W = Wide<T>;
-  constexpr int kRound = sizeof(T) == 2 ? kInFlight : sizeof(T) == 4 ? 2 : 1;
+  constexpr int kRound = sizeof(T) == 2 ? kGroupsInFlight : sizeof(T) == 4 ? 2 : 1;
   Totals<T>* of_warps = shared_memory<Totals<T>>();
   const reduce::LogSumExp<T> op{};
   T *row = static_cast<T*>(p.logits) + blockIdx.x * p.pitch, *kept = reinterpret_cast<T*>(of_warps + kMostThreads / 32);
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
   if (!counts) {
     if (threadIdx.x == 0) static_cast<W*>(p.losses)[blockIdx.x] = 0;
     const Group<T> zeros = {};
-    for (int g = threadIdx.x; g < groups && p.scales != nullptr; g += threads) store_vectors(row + g * kGroup, zeros);
+    for (int g = threadIdx.x; g < groups && p.differentiates; g += threads) store_vectors(row + g * kGroup, zeros);
     return;
   }
 
@@ -93,13 +93,15 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
   totals = threadIdx.x % 32 < threads / 32 ? of_warps[threadIdx.x % 32] : Totals<T>{op.start(0), 0, 0};
   merge_lanes();
 
-  const W top = totals.exponentials.top, sum = totals.exponentials.sum, each = W(p.smoothing) / classes;
-  const W surprise = top - chosen + log(sum);
+  // An infinite logit makes the whole row NaN, as it does in torch's log_softmax.
+  const W top = totals.exponentials.top, sum = isinf(top) ? W(NAN) : totals.exponentials.sum,
+          each = W(p.smoothing) / classes;
+  const W negative_log = top - chosen + log(sum);
   if (threadIdx.x == 0) {
-    const W smoothed = kSmooths ? each * (totals.weights * surprise - totals.weighted_logits) : 0;
-    static_cast<W*>(p.losses)[blockIdx.x] = own_weight * surprise + smoothed;
+    const W smoothed = kSmooths ? each * (totals.weights * negative_log - totals.weighted_logits) : 0;
+    static_cast<W*>(p.losses)[blockIdx.x] = own_weight * negative_log + smoothed;
   }
-  if (p.scales == nullptr) return;
+  if (!p.differentiates) return;
   const W scale = static_cast<const W*>(p.scales)[blockIdx.x];
   const W factor = scale * (own_weight + each * totals.weights) / sum;
   for_each_group([&](int g, Group<T>& values) {
@@ -122,15 +124,12 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
 
 }  // namespace
 
-void run(const CrossEntropy& job, const Target& target, Stream stream) {
-  const int64_t groups = ceil_div(job.classes, kGroup), group_bytes = kGroup * size_of(job.dtype);
-  // Two blocks share a multiprocessor, so that one reads while the other writes.
-  const int64_t kept = job.scales == nullptr ? 0 : std::min(groups, (target.shared_bytes / 2 - 2048) / group_bytes);
-  const auto threads = static_cast<int>(std::min<int64_t>(kMostThreads, round_up(ceil_div(groups, kInFlight), 32)));
+void run(const Plan& plan, const CrossEntropy& job, Stream stream) {
   dispatch_real(job.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(job.smoothing != 0 ? cross_entropy_kernel<T, true> : cross_entropy_kernel<T, false>, job.rows, threads,
-           kept * group_bytes + sizeof(Totals<T>) * kMostThreads / 32, stream, Params{job, static_cast<int>(kept)});
+    launch(job.smoothing != 0 ? cross_entropy_kernel<T, true> : cross_entropy_kernel<T, false>, job.rows, plan.threads,
+           plan.kept_groups * sizeof(Group<T>) + sizeof(Totals<T>) * kMostThreads / 32, stream,
+           Params{job, plan.kept_groups});
   });
 }
 

@@ -8,16 +8,31 @@ namespace strided::loss {
 // Other than the logits and the targets, everything is in the accumulator type.
 struct CrossEntropy {
   Dtype dtype;
-  void* logits;  // rows that start on vectors, and have room for whole ones
+  void* logits = nullptr;  // rows that start on vectors
   int64_t rows, classes, pitch;
-  const int64_t* targets;  // one that is out of range is ignored
+  const int64_t* targets = nullptr;  // one that is out of range is ignored
   int64_t ignored;
   double smoothing;
-  const void* class_weights;  // may be null
-  const void* scales;         // of each row's gradient; if it is null, none is written
-  void* losses;
+  const void* class_weights = nullptr;  // may be null
+  bool differentiates;
+  const void* scales = nullptr;  // of each row's gradient, if it does
+  void* losses = nullptr;
 };
 
-void run(const CrossEntropy& job, const Target& target, Stream stream);
+// A thread takes this many logits at a time, and a row has room for whole groups of them.
+constexpr int kLogitGroup = 8;
+constexpr int kMostThreads = 512, kGroupsInFlight = 4;
+
+struct Plan;
+using Route = strided::Route<CrossEntropy, Plan, CrossEntropy>;
+struct Plan : Choice<Route> {
+  int threads = 0;
+  int kept_groups = 0;  // of a row, which stay in shared memory between its two passes
+};
+
+// `rows` gives each row a block. The caller runs `loops`, which is ATen's operators. The planners read no pointer.
+const std::vector<const Route*>& routes();
+
+void run(const Plan& plan, const CrossEntropy& job, Stream stream);
 
 }  // namespace strided::loss

@@ -18,6 +18,12 @@ struct Choices {
   int64_t y_rows() const { return count(results) / rows * length; }
 };
 
+// The caller runs both routes: `gather` with the kernels below, and `loops` with ATen's indexing.
+struct GradientPlan;
+using GradientRoute = strided::Route<Choices, GradientPlan, std::nullptr_t>;
+struct GradientPlan : Choice<GradientRoute> {};
+const std::vector<const GradientRoute*>& gradient_routes();
+
 // For each result: its row of y, or y_rows() if that is masked or out of range; its own number; and its gradient in
 // fp32, or fp64 for that type.
 struct Entries {

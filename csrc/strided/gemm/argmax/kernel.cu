@@ -174,7 +174,7 @@ auto kernel_for(int blocks) {
 
 }  // namespace
 
-void run(const Plan& plan, const Buffers& buffers, Stream stream) {
+void run(const FusedPlan& plan, const Buffers& buffers, Stream stream) {
   const Product& core = plan.core;
   const Layout& layout = plan.layout;
   const int64_t items = first(core.batch).size;

@@ -1,5 +1,7 @@
 #include "strided/gemm/argmax/plan.h"
 
+#include "strided/gemm/cost.h"
+
 namespace strided::gemm::argmax {
 namespace {
 
@@ -35,10 +37,10 @@ int64_t tiles_per_job(int64_t tiles, int64_t maxima, int tile_n, int processors)
   return best;
 }
 
-}  // namespace
-
-std::optional<Plan> make_plan(Problem p, const Target& target) {
-  if (!target.cuda || !target.wgmma || !is_half(p.dtype) || target.routes == Routes::reference) return std::nullopt;
+std::optional<FusedPlan> make_plan(const Route::Asked& request) {
+  Problem p = request.problem;
+  const Target& target = request.target;
+  if (!target.cuda || !target.wgmma || !is_half(p.dtype) || p.k.size == 0) return std::nullopt;
   if (reach(p.m, MASK) != 1) return std::nullopt;
   p.batch = collapse(p.batch, C);
   const Axes<4> n = join({p.along}, collapse(p.others, B));
@@ -57,9 +59,34 @@ std::optional<Plan> make_plan(Problem p, const Target& target) {
   const wgmma::Layout layout(core, tile_n,
                              tiles_per_job(ceil_div(p.along.size, tile_n), maxima, tile_n, target.processors));
   if (!wgmma::suits_main_loop(core, layout)) return std::nullopt;
-  return Plan{core,          layout,           keep(p.batch, MASK),
-              keep(n, MASK), keep(m, C),       is_flat ? first(m).size : layout.m_run,
-              tile_n,        target.processors};
+  FusedPlan plan{{},
+                 core,
+                 layout,
+                 keep(p.batch, MASK),
+                 keep(n, MASK),
+                 keep(m, C),
+                 is_flat ? first(m).size : layout.m_run,
+                 tile_n,
+                 target.processors};
+  plan.shared_bytes = layout.memory.bytes;
+  // Finding a tile's maxima takes about as long as one more k-tile.
+  const WgmmaCosts& costs = target.profile().wgmma;
+  const double k_tile = tile_n == 64    ? costs.k_tile_64_cycles
+                        : tile_n == 128 ? costs.k_tile_128_cycles
+                                        : costs.k_tile_192_cycles;
+  const int64_t tiles = ceil_div(count(core.batch) * layout.down * layout.across, target.processors);
+  plan.microseconds = kernel_cost(static_cast<double>(tiles * (layout.k_tiles + 1)) * k_tile, 0, target);
+  return plan;
+}
+
+const Route kFused = Route::of<make_plan, STRIDED_KERNEL(run)>("fused", Role::baseline);
+const Route kChunks = Route::of<any_problem<Route, Plan>>("chunks", Role::reference);
+
+}  // namespace
+
+const std::vector<const Route*>& routes() {
+  static const std::vector<const Route*> all{&kFused, &kChunks};
+  return all;
 }
 
 }  // namespace strided::gemm::argmax

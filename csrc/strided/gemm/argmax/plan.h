@@ -11,7 +11,7 @@ constexpr int MASK = 3;
 // The maximum is over `along`. C's strides are those of the dense values and indices.
 struct Problem {
   Dtype dtype;
-  Axes<4> batch, m, others;  // `others` are the axes that only B moves along
+  Axes<4> batch{}, m{}, others{};  // `others` are the axes that only B moves along
   Axis<4> along, k;
   std::array<int, 2> alignment;
 };
@@ -19,7 +19,22 @@ struct Problem {
 // The kernel numbers the columns of one job in 16 bits.
 constexpr int kMostJobColumns = 1 << 16;
 
-struct Plan {
+struct Buffers {
+  const void *a, *b;
+  const bool* mask;  // may be null
+  void* values;
+  int64_t* indices;
+};
+
+struct Plan;
+using Route = strided::Route<Problem, Plan, Buffers>;
+struct Plan : Choice<Route> {};
+
+// `fused` takes half types on Hopper, and a mask that is the same for every row. The caller runs `chunks`, which stores
+// a part of the scores at a time.
+const std::vector<const Route*>& routes();
+
+struct FusedPlan : Plan {
   Product core;  // `along` leads its N
   wgmma::Layout layout;
   Axes<1> mask_batch, mask_n;  // with the core's sizes
@@ -29,16 +44,6 @@ struct Plan {
   int tile_n, blocks;
 };
 
-// Nothing where the kernel does not apply. It takes half types on Hopper, and a mask that is the same for every row.
-std::optional<Plan> make_plan(Problem problem, const Target& target);
-
-struct Buffers {
-  const void *a, *b;
-  const bool* mask;  // may be null
-  void* values;
-  int64_t* indices;
-};
-
-void run(const Plan& plan, const Buffers& buffers, Stream stream);
+void run(const FusedPlan& plan, const Buffers& buffers, Stream stream);
 
 }  // namespace strided::gemm::argmax

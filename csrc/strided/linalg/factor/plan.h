@@ -21,6 +21,8 @@ enum class Operation : uint8_t {
 struct Problem : trsm::System {
   Operation operation = Operation::cholesky;
   bool triangular_gradient = false;  // cholesky_solve reads and differentiates only M's triangle
+  bool transposed = false;           // solve factors the transpose of M, and its info is of that
+  bool check_nan = true;             // a NaN makes cholesky fail, as in LAPACK
 
   bool is_cholesky() const { return operation == Operation::cholesky || operation == Operation::cholesky_grad; }
 };

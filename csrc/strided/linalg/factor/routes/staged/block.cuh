@@ -20,7 +20,7 @@ struct Params {
   int64_t systems, total_columns, column_strides[5];
   int n, items, columns, starts[5];
   Divisor32 pieces;
-  bool fused, triangular_gradient;
+  bool fused, triangular_gradient, transposed, check_nan;
 
   Params(const Plan& plan, const Buffers& memory)
       : buffers(memory),
@@ -31,7 +31,9 @@ struct Params {
         columns(plan.columns),
         pieces(ceil_div(total_columns, columns)),
         fused(plan.fused),
-        triangular_gradient(plan.core.triangular_gradient) {
+        triangular_gradient(plan.core.triangular_gradient),
+        transposed(plan.core.transposed),
+        check_nan(plan.core.check_nan) {
     const Problem& p = plan.core;
     const Axis<5> piece{columns, first(p.columns).stride};
     for (const int i : {M, B, X, Y, DM}) {

@@ -17,9 +17,22 @@ struct OverRoot {
   }
 };
 
+// A singular matrix of whole numbers has a pivot of exactly zero only if the quotients before it are exact.
+struct ExactlyOverRoot {
+  template <class T, class Entry>
+  STRIDED_INLINE T operator()(T rest, Entry entry) const {
+    if constexpr (kIsComplex<T>) {
+      return {rest.re / real_part(entry), rest.im / real_part(entry)};
+    } else {
+      return rest / entry;
+    }
+  }
+};
+
 // A lane to each row of a diagonal block, in registers. Returns the first column that is not positive, from 1, or 0.
 template <int kLanes, class T>
-STRIDED_INLINE int factor_diagonal(const Tile<T>& a, const Tile<T>& l, int width, int item, int row, bool exists) {
+STRIDED_INLINE int factor_diagonal(const Tile<T>& a, const Tile<T>& l, int width, int item, int row, bool exists,
+                                   bool check_nan) {
   using Scaling = trsm::Reciprocal<T>;
   const bool live = exists && row < width;
   T own[kLanes];
@@ -32,9 +45,9 @@ STRIDED_INLINE int factor_diagonal(const Tile<T>& a, const Tile<T>& l, int width
   for (int k = 0; k < kLanes; ++k) {
     if (k >= width) break;
     const auto pivot = shuffle(real_part(own[k]), k, kLanes);
-    if (!(pivot > 0) && failed == 0) failed = k + 1;
+    if ((pivot <= 0 || (check_nan && is_nan(pivot))) && failed == 0) failed = k + 1;
     if (row == k) own_pivot = pivot;
-    own[k] = Scaling::scaled(own[k], rsqrt(pivot));
+    own[k] = ExactlyOverRoot{}(own[k], sqrt(pivot));
 #pragma unroll
     for (int j = k + 1; j < kLanes; ++j) add_product(own[j], -own[k], conj_if(true, shuffle(own[k], j, kLanes)));
   }
@@ -60,7 +73,7 @@ __global__ void __launch_bounds__(kMostThreads) cholesky_kernel(const __grid_con
     const int width = min(kPanel, p.n - start), next = start + width, below = p.n - next;
     const Tile<T> diagonal = l.from(start, start);
     block.template for_each_row<kPanel>([&](int item, int row, bool exists) {
-      const int failed = factor_diagonal<kPanel>(a.from(start, start), diagonal, width, item, row, exists);
+      const int failed = factor_diagonal<kPanel>(a.from(start, start), diagonal, width, item, row, exists, p.check_nan);
       const int before = p.buffers.first_row + start;
       if (!exists || row != 0 || (before != 0 && (failed == 0 || block.info(item) != 0))) return;
       block.info(item) = failed != 0 ? before + failed : 0;
@@ -72,7 +85,7 @@ __global__ void __launch_bounds__(kMostThreads) cholesky_kernel(const __grid_con
     for_each_column(block.items, below, [&](int item, int row) {
       substitute<kPanel, true>(
           diagonal, true, kPanel, panel.transposed(), item, row, [&](int j) { return a(item, next + row, start + j); },
-          OverRoot{});
+          ExactlyOverRoot{});
 #pragma unroll
       for (int j = 0; j < kPanel; ++j) l(item, start + j, next + row) = T{};
     });

@@ -77,17 +77,23 @@ __global__ void __launch_bounds__(kMostThreads) lu_kernel(const __grid_constant_
   wait_for_copies();
   __syncthreads();
   block.template for_each_row<kOrder>([&](int item, int row, bool exists) {
-    const int failed = factor_lu<kOrder>(a, origins, n, item, row, exists);
+    const int failed = factor_lu<kOrder>(p.transposed ? a.transposed() : a, origins, n, item, row, exists);
     if (exists && row == 0 && p.buffers.info != nullptr) block.info(item) = failed;
   });
   __syncthreads();
+  // The transpose's factors are U^T and then L^T, and its unknowns are permuted in place of its right-hand sides.
+  const Tile<T> solved = p.transposed ? b : x;
   for_each_column(block.items, block.columns, [&](int item, int column) {
     const auto side = [&](int i) {
-      const int origin = origins[item * n + i];
+      const int origin = p.transposed ? i : origins[item * n + i];
       return !inverts ? b(item, origin, column) : origin == column ? T{1} : T{};
     };
-    substitute<kPanel, (kOrder > kPanel)>(a, false, n, x, item, column, side, [](T rest, T) { return rest; });
-    solve_upper<kPanel, (kOrder > kPanel)>(a, false, n, x, item, column);
+    substitute<kPanel, (kOrder > kPanel)>(a, false, n, solved, item, column, side,
+                                          [&](T rest, T entry) { return p.transposed ? Divide{}(rest, entry) : rest; });
+    solve_upper<kPanel, (kOrder > kPanel)>(a, false, n, solved, item, column, [&](T rest, T entry) {
+      return p.transposed ? rest : Divide{}(rest, entry);
+    });
+    for (int i = 0; p.transposed && i < n; ++i) x(item, origins[item * n + i], column) = b(item, i, column);
   });
   __syncthreads();
   block.write(X, p.buffers.x, x.data);

@@ -1,0 +1,13 @@
+// Where torch's versions differ in their gradients. The running one is asked when torchops is imported, because within
+// a backward pass its nodes may give nothing.
+#pragma once
+
+namespace torchops {
+
+// Torch 2.11 gives a mean a dense gradient, and 2.16 a broadcast view.
+bool mean_gradient_is_dense();
+
+// Torch 2.11 gives cholesky_solve's factor a full gradient, and 2.16 a triangular one.
+bool factor_gradient_is_triangular();
+
+}  // namespace torchops

@@ -1,0 +1,120 @@
+"""Every operator under torch's machinery: autograd checks, torch.func, compile, autocast, streams and graphs."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from layouts import make
+from oracle import with_gradients
+from samples import CASES, REGISTERED
+from torch.autograd import gradcheck, gradgradcheck
+
+import torchops
+
+ops = torch.ops.torchops
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+@every_case
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float64, "stepped"), (torch.complex128, "adjoint")], ids=str)
+def test_gradcheck(device, case, dtype, layout):
+    inputs = case.inputs(device, dtype if case.complex else torch.float64, layout)
+    checks = {"check_batched_grad": True, "fast_mode": device == "cuda"}
+    # With a conjugate view the batched forward check fails inside torch, for torch.matmul too.
+    assert gradcheck(case.ours, inputs, check_forward_ad=True, check_batched_forward_grad=layout != "adjoint", **checks)
+    assert gradgradcheck(case.ours, inputs, check_fwd_over_rev=True, **checks)
+
+
+@pytest.mark.parametrize("name", REGISTERED)
+def test_opcheck(device, name):
+    shapes, rest = REGISTERED[name]
+    tensors = [make(shape, torch.float32, device, "transposed").requires_grad_() for shape in shapes]
+    assert set(torch.library.opcheck(getattr(ops, name).default, (*tensors, *rest)).values()) == {"SUCCESS"}
+
+
+@every_case
+def test_torch_func(device, case):
+    inputs = [t.detach() for t in case.inputs(device)]
+    stacked = [torch.stack([t, 1.5 * t]) for t in inputs]
+    everything = tuple(range(len(inputs)))
+
+    def transformed(f):
+        def loss(*args):
+            return f(*args).sin().sum()
+
+        return [
+            torch.func.grad(loss, everything)(*inputs),
+            torch.func.jacrev(f, everything)(*inputs),
+            torch.func.jacfwd(f, everything)(*inputs),
+            torch.func.hessian(loss)(*inputs),
+            torch.func.vmap(f)(*stacked),
+            torch.func.vmap(torch.func.grad(loss))(*stacked),
+        ]
+
+    torch.testing.assert_close(transformed(case.ours), transformed(case.stock))
+
+
+def test_compile_with_dynamic_shapes(device):
+    def everything(side, inputs):
+        return [getattr(case, side)(*tensors) for case, tensors in zip(CASES.values(), inputs, strict=True)]
+
+    def step(function, inputs):
+        outs = function(inputs)
+        return outs, torch.autograd.grad(sum(out.sin().sum() for out in outs), [t for group in inputs for t in group])
+
+    torch.compiler.reset()
+    compiled = torch.compile(partial(everything, "ours"), fullgraph=True, dynamic=True)
+    for growth, stance in ((1, "default"), (2, "fail_on_recompile")):
+        cases = [
+            replace(c, shapes=[[n if n == 1 else n * growth for n in shape] for shape in c.shapes])
+            for c in CASES.values()
+        ]
+        inputs = [[t.detach().clone().requires_grad_() for t in case.inputs(device)] for case in cases]
+        with torch.compiler.set_stance(stance):
+            got = step(compiled, inputs)
+        torch.testing.assert_close(got, step(partial(everything, "stock"), inputs))
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast(device, case, dtype, given):
+    inputs = case.inputs(device, given)
+    if not case.half and given != torch.float32 and (device == "cuda" or case.operator == "solve_ex"):
+        pytest.skip("torch takes no half types here")
+
+    def run(f):
+        with torch.autocast(device, dtype):
+            out = f(*inputs)
+        return out, *torch.autograd.grad(out, inputs, torch.ones_like(out))
+
+    torch.testing.assert_close(run(case.ours), run(case.stock), rtol=3e-2, atol=3e-2)
+
+
+@every_case
+def test_inference_mode(device, case):
+    inputs = case.inputs(device)
+    with torch.inference_mode():
+        torch.testing.assert_close(case.ours(*inputs), case.stock(*inputs))
+        torch.testing.assert_close(case.ours(*(t.clone() for t in inputs)), case.stock(*inputs))
+
+
+@pytest.mark.cuda
+@every_case
+@pytest.mark.parametrize("routes", ["auto", "vendor"])
+def test_graph_replay_on_a_side_stream_gives_the_same_bits(case, routes):
+    """Capture fails if anything waits for the host or runs on another stream."""
+    inputs = [t.detach() for t in case.inputs("cuda", torch.float32)]
+    grad = torch.randn_like(case.stock(*inputs))
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torchops.routes(routes):
+        with torch.cuda.stream(stream):
+            with_gradients(case.ours, inputs, grad)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = with_gradients(case.ours, inputs, grad)
+        for t in inputs:
+            t.normal_()
+        graph.replay()
+        torch.testing.assert_close(captured, with_gradients(case.ours, inputs, grad), rtol=0, atol=0)

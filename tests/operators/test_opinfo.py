@@ -1,0 +1,81 @@
+"""PyTorch's own samples and error inputs, for each operator: directly, and under the override."""
+
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import settings
+from layouts import FLOATING
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torchops
+from torchops.ops.declaration import OPERATORS
+
+# Importing torch's test internals replaces the profile that conftest.py loaded.
+settings.load_profile("seeded")
+
+
+def legacy_solve(b, a, upper=True, transpose=False, unitriangular=False):
+    return torch.ops.torchops.triangular_solve(a, b, upper, transpose, unitriangular)
+
+
+# By the names that torch gives its tests.
+DIRECT = {
+    **{f"{space}{name}": op.function for name, op in OPERATORS.items() for space in ("", "linalg.", "nn.functional.")},
+    "einsum": lambda operands, equation: torchops.einsum(equation, operands),
+    "triangular_solve": legacy_solve,
+    "cholesky": lambda a, upper=False: torchops.cholesky(a, upper=upper),
+}
+INFOS = [info for info in op_db if info.name in DIRECT and info.variant_test_name != "binary"]
+
+
+def results(function, sample, wide=False):
+    """The first result and its gradients. With `wide`, half types are computed in fp32."""
+
+    def leaf(t):
+        return (t.float() if wide and t.itemsize == 2 else t).detach().requires_grad_(t.requires_grad)
+
+    args, kwargs = tree_map_only(torch.Tensor, leaf, ((sample.input, *sample.args), sample.kwargs))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        out = tree_leaves(function(*args, **kwargs))[0]
+        leaves = [t for t in tree_leaves(args) if isinstance(t, torch.Tensor) and t.requires_grad]
+        grad = torch.arange(out.numel(), device=out.device).view(out.shape) % 5 - 2
+        return out, *(torch.autograd.grad(out, leaves, grad.to(out.dtype)) if out.requires_grad else ())
+
+
+@pytest.mark.parametrize("info", INFOS, ids=lambda info: info.full_name)
+@pytest.mark.parametrize("dtype", FLOATING, ids=str)
+def test_samples(device, info, dtype):
+    if dtype not in info.supported_dtypes(device):
+        pytest.skip("torch does not support this dtype")
+    differentiable = dtype in info.supported_backward_dtypes(device)
+    samples = list(info.sample_inputs(device, dtype, requires_grad=differentiable))
+    for sample in samples + [s.noncontiguous() for s in samples]:
+        stock, want = results(info.op, sample), results(info.op, sample, wide=True)
+        with torchops.override():
+            switched = results(info.op, sample)
+        for got in (switched, results(DIRECT[info.name], sample)):
+            assert stock[0]._is_view() or not got[0]._is_view()
+            assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in stock]
+            for ours, theirs, truth in zip(got, stock, want, strict=True):
+                # Within a few roundings of the largest element, or no further from the truth than torch is.
+                ulps = (2 if dtype.itemsize == 2 else 64) * max(torch.finfo(t).eps for t in (dtype, ours.dtype))
+                spans = [t.abs().nan_to_num(0, 0).max().item() if t.numel() else 0 for t in (truth, theirs - truth)]
+                torch.testing.assert_close(
+                    ours.to(truth.dtype), truth, rtol=0, atol=ulps * max(spans[0], 1) + spans[1], equal_nan=True
+                )
+
+
+@pytest.mark.parametrize("info", [info for info in INFOS if info.error_inputs_func], ids=lambda info: info.full_name)
+def test_error_inputs(device, info):
+    for case in info.error_inputs(device):
+        sample = case.sample_input
+        for function, switch, message in (
+            (info.op, torchops.override(), case.error_regex),
+            (DIRECT[info.name], nullcontext(), None),
+        ):
+            with switch, pytest.raises(case.error_type, match=message or None):
+                function(sample.input, *sample.args, **sample.kwargs)

@@ -1,0 +1,1 @@
+"""The tools that show what torchops does with a program: explain, compare and run."""
