@@ -110,7 +110,8 @@ def _problems(family: str) -> Iterator[w.Workload]:
         for (a, b), dtype in itertools.product(SCORED, (w.BF16, torch.float16, w.F32)):
             yield w.best_match(f"{dtype} best of {a} and {b}", a, b, dtype)
     if family == "loss":
-        yield from (w.token_loss(f"loss of {sizes}", *sizes) for sizes in LOSSES)
+        # In a half type, the rounding of the logits would outweigh a wrong element.
+        yield from (w.token_loss(f"{t} loss of {n}", *n, t) for n, t in itertools.product(LOSSES, (w.F32, w.F64)))
     if family == "factor":
         for (batch, n), dtype in itertools.product(FACTORED, WIDE):
             name = f"{dtype} {batch} of order {n}"

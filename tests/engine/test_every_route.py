@@ -11,7 +11,7 @@ import torchops
 from torchops.diagnostics.routes import route_names
 
 ON_THE_CPU = ["matmul.blas", "matmul.reference", "reduce.loops", "solve.vendor", "solve.blocked", "solve_grad.product"]
-ON_THE_CPU += ["factor.blocked", "factor.vendor"]
+ON_THE_CPU += ["factor.blocked", "factor.vendor", "matmul_max.chunks", "matmul_max_grad.loops", "loss.loops"]
 ON_A_GPU = [route for route in route_names() if route not in ("reduce.loops", "solve.vendor")]
 LEAVABLE = [name[1:] for name in torch.ops.torchops._route_settings() if name.startswith("-")]
 

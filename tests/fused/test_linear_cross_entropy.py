@@ -175,10 +175,14 @@ def test_what_torch_accepts_or_makes_nan(either_route, rows, case):
 @pytest.mark.parametrize(("rows", "width", "classes"), [(16, 256, 4096), (2**16, 16, 2), (2**16, 2, 3)])
 def test_few_rows_or_classes_take_no_more_memory_than_torch(device, rows, width, classes):
     inputs, target = [make((n, width), BF16, device) for n in (rows, classes)], torch.zeros(rows, device=device).long()
-    ours, theirs = (
-        peak_bytes(partial(with_gradients, bound(f, target), inputs, torch.ones((), device=device)), device == "cuda")
-        for f in (torchops.linear_cross_entropy, stock)
-    )
+    peaks = []
+    for function in (torchops.linear_cross_entropy, stock):
+        step = partial(with_gradients, bound(function, target), inputs, torch.ones((), device=device))
+        # Autograd's own thread may still hold the last step's gradients, and the first call allocates a workspace.
+        with torch.autograd.set_multithreading_enabled(False):
+            step()
+            peaks.append(peak_bytes(step, device == "cuda"))
+    ours, theirs = peaks
     assert ours <= 1.25 * theirs
 
 

@@ -147,12 +147,13 @@ def test_a_singular_matrix_of_whole_numbers_is_refused(n, rank, dtype):
 @pytest.mark.parametrize("batch", [1, 5])
 @pytest.mark.parametrize("n", [3, 40, 200])
 @pytest.mark.parametrize("place", [(0, 0), (-1, -1), (-1, 0)])
-def test_under_the_switch_a_nan_fails_only_where_it_does_in_torch(device, batch, n, place):
+@pytest.mark.parametrize("upper", [False, True])
+def test_under_the_switch_a_nan_fails_only_where_it_does_in_torch(device, batch, n, place, upper):
     a = definite((batch,), n, torch.float32, device)
-    a[0, place[0], place[1]] = math.nan
-    want = linalg.cholesky_ex(a)
+    a[0, place[0], place[1]] = a[0, place[1], place[0]] = math.nan
+    want = linalg.cholesky_ex(a, upper=upper)
     with torchops.override():
-        got = linalg.cholesky_ex(a)
+        got = linalg.cholesky_ex(a, upper=upper)
     assert got.info.tolist() == want.info.tolist()
     torch.testing.assert_close(got.L[1:], want.L[1:])
 

@@ -44,7 +44,7 @@ void for_each_step(const Factoring& job, const std::string& result, Visit visit)
 void factor_with_aten(const Factoring& job) {
   auto [block, failed] = at::linalg_cholesky_ex(job.systems.m);
   if (job.check_nan) {
-    // cuSOLVER reports no failure at a NaN.
+    // cuSOLVER may report no failure at a NaN.
     const auto [broken, place] = block.diagonal(0, -2, -1).isnan().max(-1);
     failed = at::where(broken & (failed.eq(0) | place.lt(failed)), place + 1, failed);
   }
@@ -127,7 +127,8 @@ struct CholeskyGrad : Operator {
   }
 };
 
-// Without `check_nan`, a matrix that holds NaN gives NaN and does not fail, as with torch on a GPU.
+// Without `check_nan`, a matrix that holds NaN fails only where it does in torch: on the CPU, and on a GPU if it is a
+// single lower factor. Otherwise cuSOLVER gives NaN and reports success.
 struct CholeskyEx : Operator {
   static constexpr const char* name = "cholesky_ex";
   static constexpr const char* schema =
@@ -139,6 +140,7 @@ struct CholeskyEx : Operator {
     const Tensor info = info_for(a);
     const Tensor out = empty_by_columns(a.sym_sizes(), a.options());
     if (!needs_plan(out)) return {out, info};
+    check_nan = check_nan || a.is_cpu() || (info.numel() == 1 && !upper);
     factor_blocks(transposed_if(upper, a), transposed_if(upper, out), info, check_nan);
     if (check_errors && !a.is_meta()) check_info(info, "linalg.cholesky_ex");
     return {out, info};

@@ -255,8 +255,9 @@ Tensor record_product(const ProductOptions& options, const Tensor& x, const Tens
   const auto kept = [](const Tensor& t, bool itself, const Tensor& other) {
     return itself || !other.requires_grad() ? t : t.alias();
   };
-  return call_with_autograd<ProductDerivative>(kept(x, own_x && !options.transpose_x, y),
-                                               kept(y, own_y && !options.transpose_y, x), addend, options, forward);
+  return call_with_autograd<ProductDerivative>(kept(x, options.copied_x || (own_x && !options.transpose_x), y),
+                                               kept(y, options.copied_y || (own_y && !options.transpose_y), x), addend,
+                                               options, forward);
 }
 
 std::array<Tensor, 3> product_gradients(const ProductOptions& options, const Tensor& x, const Tensor& y,

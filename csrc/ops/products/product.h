@@ -14,8 +14,9 @@ struct ProductOptions {
   at::Scalar beta = 1, alpha = 1;
   const char* y_name = "y";
   const char* addend_name = "input";
-  bool is_blas_call = false;  // torch hands its operands to BLAS as they are
-  bool stands_in = false;     // for torch's own operator, under the switch
+  bool is_blas_call = false;                // torch hands its operands to BLAS as they are
+  bool stands_in = false;                   // for torch's own operator, under the switch
+  bool copied_x = false, copied_y = false;  // it is a snapshot, which no program can reach
 };
 
 // Checks the operands' sizes and returns the result's.

@@ -138,6 +138,8 @@ Tensor substitute_product(const CallSite& site, ProductOptions options, const Te
   }
   options.stands_in = true;
   const std::array<Tensor, 2> kept = as_torch_keeps(site, options, x, y, snapshot);
+  options.copied_x = !kept[0].is_same(x);
+  options.copied_y = !kept[1].is_same(y);
   const auto forward = [&] {
     const at::AutoDispatchBelowADInplaceOrView guard;
     return product_kernel(options, kept[0], kept[1], addend);

@@ -102,49 +102,47 @@ struct Differentiated;
 // an infinite operand into NaN, and None into zeros.
 struct Collective {};
 
+// Autograd shows a node by its type's name, which it demangles at every backward, so that name is kept short.
+template <class Op>
+struct BackwardOf : torch::autograd::Function<BackwardOf<Op>>, Differentiated<Op> {};
+
 template <class Op, class... Saved, class Result, class... Args>
 struct Differentiated<Op, std::tuple<Saved...>(const Result&, Args...)> {
-  // Its name is what autograd shows.
-  struct Node : torch::autograd::Function<Node> {
-    static variable_list forward(AutogradContext* context, Args... args) {
-      const Result result = compute(args...);
-      variable_list results = as_list(result);
-      variable_list integers;
-      std::copy_if(results.begin(), results.end(), std::back_inserter(integers),
-                   [](const Tensor& t) { return !t.is_floating_point() && !t.is_complex(); });
-      context->mark_non_differentiable(integers);
-      context->set_materialize_grads(std::is_base_of_v<Collective, Op>);
-      SavedValues values(context);
-      std::apply([&](const auto&... each) { (values.put(each), ...); }, Op::saved(result, args...));
-      values.save_tensors();
-      return results;
-    }
-
-    static variable_list backward(AutogradContext* context, variable_list gradients) {
-      variable_list results;
-      if (std::any_of(gradients.begin(), gradients.end(), [](const Tensor& g) { return g.defined(); })) {
-        // `gather` and `embedding` can hand back sparse gradients.
-        for (Tensor& g : gradients) g = !g.defined() || g.layout() == at::kStrided ? g : g.to_dense();
-        SavedValues values(context);
-        values.load_tensors();
-        const std::tuple<Backprop, Saved...> all{Backprop{context, std::move(gradients)}, values.take<Saved>()...};
-        results = as_list(std::apply(Op::backward, all));
-      }
-      results.resize(sizeof...(Args));
-      return results;
-    }
-  };
-
-  static Result compute(Args... args) {
+  static variable_list forward(AutogradContext* context, Args... args) {
+    Result result;
     if constexpr (std::is_null_pointer_v<decltype(Op::forward)>) {
-      return call_below_autograd<Op>(args...);
+      result = call_below_autograd<Op>(args...);
     } else {
-      return Op::forward(args...);
+      result = Op::forward(args...);
     }
+    variable_list results = as_list(result);
+    variable_list integers;
+    std::copy_if(results.begin(), results.end(), std::back_inserter(integers),
+                 [](const Tensor& t) { return !t.is_floating_point() && !t.is_complex(); });
+    if (!integers.empty()) context->mark_non_differentiable(integers);
+    context->set_materialize_grads(std::is_base_of_v<Collective, Op>);
+    SavedValues values(context);
+    std::apply([&](const auto&... each) { (values.put(each), ...); }, Op::saved(result, args...));
+    values.save_tensors();
+    return results;
   }
 
-  static Result apply(Args... args) {
-    variable_list results = Node::apply(args...);
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    variable_list results;
+    if (std::any_of(gradients.begin(), gradients.end(), [](const Tensor& g) { return g.defined(); })) {
+      // `gather` and `embedding` can hand back sparse gradients.
+      for (Tensor& g : gradients) g = !g.defined() || g.layout() == at::kStrided ? g : g.to_dense();
+      SavedValues values(context);
+      values.load_tensors();
+      const std::tuple<Backprop, Saved...> all{Backprop{context, std::move(gradients)}, values.take<Saved>()...};
+      results = as_list(std::apply(Op::backward, all));
+    }
+    results.resize(sizeof...(Args));
+    return results;
+  }
+
+  static Result record(Args... args) {
+    variable_list results = BackwardOf<Op>::apply(args...);
     if constexpr (std::is_same_v<Result, Tensor>) {
       return results[0];
     } else if constexpr (std::is_same_v<Result, variable_list>) {
@@ -159,7 +157,7 @@ struct Differentiated<Op, std::tuple<Saved...>(const Result&, Args...)> {
 
 template <class Op, class... Args>
 auto call_with_autograd(const Args&... args) {
-  return Differentiated<Op>::apply(args...);
+  return Differentiated<Op>::record(args...);
 }
 
 }  // namespace torchops
