@@ -8,17 +8,17 @@ export PYTHONPATH := $(CURDIR)
 
 .PHONY: demo test build lint clean
 
-# Without a GPU the demo has no use for the CUDA kernels, which are most of the build.
-demo: $(VENV)/.ready
-	@$(VENV)/bin/python -c 'import torch; exit(not torch.cuda.is_available())' || export TORCHOPS_CPU_ONLY=1; \
-	$(MAKE) --no-print-directory build
+demo: build
 	$(VENV)/bin/python examples/training_step.py
 
 test: build
 	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/python -m pytest -q -n 2
 
+# Without a GPU nothing could run the CUDA kernels, so they are built only for architectures that are asked for.
 build: $(VENV)/.ready
-	$(VENV)/bin/python setup.py -q build_ext --inplace | sed -uE 's,^(\[[0-9]+/[0-9]+\]) .*/(csrc/[^ ]+\.(cpp|cu)) .*,\1 \2,'
+	@[ -n "$$TORCH_CUDA_ARCH_LIST" ] || $(VENV)/bin/python -c 'import torch; exit(not torch.cuda.is_available())' \
+	  || export TORCHOPS_CPU_ONLY=1; \
+	$(VENV)/bin/python setup.py -q build_ext --inplace | sed -uE 's,^(\[[0-9]+/[0-9]+\]) .*/((csrc|units)/[^ ]+\.(cpp|cu)) .*,\1 \2,'
 
 lint: $(VENV)/.ready
 	.ci/lint

@@ -107,8 +107,8 @@ def _problems(family: str) -> Iterator[w.Workload]:
     if family == "solve":
         yield from (w.solve(f"{dtype} {a} \\ {b}", a, b, dtype) for (a, b), dtype in itertools.product(SOLVES, WIDE))
     if family == "matmul_max":
-        for (a, b), dtype in itertools.product(SCORED, (w.BF16, torch.float16, w.F32)):
-            yield w.best_match(f"{dtype} best of {a} and {b}", a, b, dtype)
+        for (x, y), dtype in itertools.product(SCORED, (w.BF16, torch.float16, w.F32)):
+            yield w.best_match(f"{dtype} best of {x} and {y}", x, y, dtype=dtype)
     if family == "loss":
         # In a half type, the rounding of the logits would outweigh a wrong element.
         yield from (w.token_loss(f"{t} loss of {n}", *n, t) for n, t in itertools.product(LOSSES, (w.F32, w.F64)))

@@ -39,7 +39,7 @@ def is_overload(target: object) -> bool:
 
 def writes_an_argument(op: Any) -> bool:
     """It also knows those that do so without declaring it, such as batch_norm."""
-    return bool(torch._C._SchemaInfo(op._schema).is_mutable())  # type: ignore[attr-defined]
+    return bool(torch._C._SchemaInfo(op._schema).is_mutable())
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -81,7 +81,7 @@ def is_fake(value: object) -> bool:
 def checkpointed_region(node: Node) -> GraphModule | None:
     if node.target is not torch.ops.higher_order.tag_activation_checkpoint:
         return None
-    return node.graph.owning_module.get_submodule(node.args[0].target)  # type: ignore[union-attr, return-value, arg-type]
+    return node.graph.owning_module.get_submodule(node.args[0].target)  # type: ignore[union-attr]
 
 
 def has_selective_policy(region: GraphModule) -> bool:

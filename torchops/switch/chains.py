@@ -136,8 +136,6 @@ def _loss_of_linear(
 
 
 # By the target of its last call: a chain's name in the switch, and what takes that node and torch's arguments.
-CHAINS: dict[Any, tuple[str, Callable[..., Swap | None]]] = {
-    **dict.fromkeys(_both_ways("sum"), ("einsum", _sum_of_product)),
-    **dict.fromkeys(_both_ways("max"), ("matmul_max", _max_of_product)),
-    F.cross_entropy: ("linear_cross_entropy", _loss_of_linear),
-}
+CHAINS: dict[Any, tuple[str, Callable[..., Swap | None]]] = {F.cross_entropy: ("linear_cross_entropy", _loss_of_linear)}
+CHAINS.update(dict.fromkeys(_both_ways("sum"), ("einsum", _sum_of_product)))
+CHAINS.update(dict.fromkeys(_both_ways("max"), ("matmul_max", _max_of_product)))
