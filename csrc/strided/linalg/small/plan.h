@@ -60,4 +60,11 @@ STRIDED_SMALL_ROUTES(STRIDED_DECLARE_ROUTE)
 
 const std::vector<const Route*>& routes();
 
+struct BatchShape {
+  int64_t matrices, m, n, sides = 1;
+};
+
+// Whether a route other than `vendor` takes such a batch, with every operand given.
+bool has_kernel(const Routine& routine, Dtype dtype, const BatchShape& shape, const Target& target);
+
 }  // namespace strided::small

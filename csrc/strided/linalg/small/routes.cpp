@@ -14,10 +14,10 @@ constexpr int64_t kMaxSubwarpOrder = 32;
 constexpr int64_t kMaxHostOrder = 16;
 
 // Sized so that several blocks share a multiprocessor, and some load while others compute.
-constexpr int64_t kBlockBytes = int64_t{24} * 1024;
+constexpr int64_t kBlockBytes = int64_t{28} * 1024;
 constexpr int64_t kFullBlockBytes = int64_t{60} * 1024;
 // Enough warps on a multiprocessor to hide the latency of shared memory.
-constexpr int64_t kBusyThreads = 512;
+constexpr int64_t kBusyThreads = 256;
 // Fewer right-hand sides than this would not repay reading their matrix again.
 constexpr int64_t kLeastPiece = 8;
 
@@ -89,7 +89,7 @@ std::optional<Plan> plan_thread(const Request& request) {
   // Fewer items than a warp fit only where the right-hand sides are many, and a team shares those out.
   if (!request.forced && staged_bytes(*plan, 32) > 2 * kBlockBytes) return std::nullopt;
   // A thread takes several of the smallest matrices, which spreads the cost of finding its place in each operand.
-  plan->items = 2 * kMaxSoloThreads;
+  plan->items = 4 * kMaxSoloThreads;
   const int64_t available = items_per_processor(*plan, request.target);
   // Full blocks move their operands in fewer instructions, so they may take more memory.
   const auto limit = [&] { return plan->items > kMaxSoloThreads ? kBlockBytes : kFullBlockBytes; };
@@ -106,11 +106,15 @@ std::optional<Plan> plan_team(const Request& request, int least_lanes, int most_
   std::optional<Plan> plan = target.cuda ? begin_plan(request, 0, kBlockBytes / 2) : std::nullopt;
   if (!plan) return plan;
   const Problem& p = plan->core;
+  // Each piece reads or factors the matrix again, which is free only while there are multiprocessors to spare.
+  if (!request.forced && p.n > kMaxSubwarpOrder && p.sides > 4 * p.n && items_per_processor(*plan, target) > 2)
+    return std::nullopt;
   const int64_t tile = tile_order(static_cast<int>(size_of(p.dtype)));
   const int64_t tiles = ceil_div(p.m, tile) * ceil_div(std::max(p.n, plan->piece), tile);
   const int64_t fitting = std::max<int64_t>(target.shared_bytes / (staged_bytes(*plan, 1) - kExchangeBytes), 1);
   const int64_t resident = std::min(fitting, items_per_processor(*plan, target));
-  const int64_t wanted = next_power_of_two(std::min(kBusyThreads * 3 / 4 / resident, std::max(tiles, p.m)));
+  const int64_t for_rows = std::min<int64_t>(ceil_div(p.m, kPanelRowsPerLane), 32);
+  const int64_t wanted = next_power_of_two(std::max(for_rows, std::min(kBusyThreads / resident, std::max(tiles, p.m))));
   if (!request.forced && wanted > most_lanes && most_lanes < kMaxTeamThreads) return std::nullopt;
   plan->lanes = static_cast<int>(std::clamp<int64_t>(wanted, least_lanes, most_lanes));
   plan->threads = std::max(plan->lanes, 32);
@@ -172,6 +176,14 @@ const Route vendor::kRoute = Route::of<plan_vendor>("vendor", Role::reference);
 const std::vector<const Route*>& routes() {
   static const std::vector<const Route*> all{STRIDED_SMALL_ROUTES(STRIDED_LIST_ROUTE)};
   return all;
+}
+
+bool has_kernel(const Routine& routine, Dtype dtype, const BatchShape& shape, const Target& target) {
+  Problem problem{&routine, dtype, shape.m, shape.n, std::min(shape.m, shape.n), shape.sides};
+  problem.layouts.fill({true});
+  problem.batch.push_back({shape.matrices});
+  problem.batch[0].stride.fill(1);
+  return select(routes(), problem, target)->route != &vendor::kRoute;
 }
 
 }  // namespace strided::small

@@ -18,9 +18,9 @@ STRIDED_PORTABLE void eliminate_column(Tile<T, N, N>& x, const Tile<T, N, N>& l,
   }
 }
 
-// Returns the first column whose pivot is not positive, from 1, or 0.
+// Returns the first column whose pivot is not positive, from 1, or 0. A NaN counts unless it is to pass.
 template <class T, int N>
-STRIDED_PORTABLE int factor_cholesky(Tile<T, N, N>& a, int order) {
+STRIDED_PORTABLE int factor_cholesky(Tile<T, N, N>& a, int order, bool passes_nan) {
   int info = 0;
   STRIDED_UNROLL
   for (int k = 0; k < N; ++k) {
@@ -31,7 +31,7 @@ STRIDED_PORTABLE int factor_cholesky(Tile<T, N, N>& a, int order) {
       a.at[c][k] = T{};
     }
     if (k >= order) pivot = 1;
-    if (!(pivot > 0) && info == 0) info = k + 1;
+    if ((passes_nan ? pivot <= 0 : !(pivot > 0)) && info == 0) info = k + 1;
     a.at[k][k] = T{std::sqrt(pivot)};
     eliminate_column(a, a, k, k + 1);
   }
@@ -40,7 +40,7 @@ STRIDED_PORTABLE int factor_cholesky(Tile<T, N, N>& a, int order) {
 
 // Replaces `a` with L, where L L^H has its lower triangle. Returns LAPACK's info, and ends in a barrier.
 template <class Team, class A>
-STRIDED_PORTABLE int factor_cholesky(const Team& team, A& a) {
+STRIDED_PORTABLE int factor_cholesky(const Team& team, A& a, bool passes_nan) {
   using Block = BlockOf<A>;
   constexpr int kTile = Block::kRows;
   int info = 0;
@@ -48,7 +48,7 @@ STRIDED_PORTABLE int factor_cholesky(const Team& team, A& a) {
   for (int k = 0; k < a.down(); ++k) {
     // Every thread factors the diagonal tile, which is sooner done than passing it round.
     Block diagonal = a.get(k, k);
-    const int failed = factor_cholesky(diagonal, a.rows - k * kTile);
+    const int failed = factor_cholesky(diagonal, a.rows - k * kTile, passes_nan);
     if (failed != 0 && info == 0) info = k * kTile + failed;
     for_each(team, k + 1, a.down(), [&](int i) {
       Block tile = a.get(i, k);

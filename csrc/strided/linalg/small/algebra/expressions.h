@@ -223,6 +223,28 @@ STRIDED_PORTABLE void assign_mirrored(const Team& team, Out& out, Source source)
   team.sync();
 }
 
+// Calls visit(index, element) for this thread's share of a matrix's diagonal.
+template <class Team, class A, class Visit>
+STRIDED_PORTABLE void for_each_diagonal(const Team& team, const A& a, Visit visit) {
+  constexpr int kTile = BlockOf<A>::kRows;
+  for_each(team, 0, lesser(a.down(), a.across()), [&](int k) {
+    const auto tile = a.get(k, k);
+    STRIDED_UNROLL
+    for (int r = 0; r < kTile; ++r) {
+      if (k * kTile + r < lesser(a.rows, a.columns)) visit(k * kTile + r, tile.at[r][r]);
+    }
+  });
+}
+
+// The place of the first zero on the diagonal, from 1, or 0.
+template <class Team, class A>
+STRIDED_PORTABLE int first_zero_on_diagonal(Team& team, const A& a) {
+  int zero = a.rows;
+  for_each_diagonal(team, a, [&](int k, ValueOf<A> value) { zero = is_zero(value) ? lesser(zero, k) : zero; });
+  zero = team.reduce(zero, [](int x, int y) { return lesser(x, y); });
+  return zero < a.rows ? zero + 1 : 0;
+}
+
 // The largest sum of abs1() down a column.
 template <class Team, class A>
 STRIDED_PORTABLE Real<ValueOf<A>> norm1(Team& team, const A& a) {

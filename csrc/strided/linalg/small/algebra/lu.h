@@ -33,45 +33,111 @@ STRIDED_PORTABLE int factor_lu(const Solo& /*team*/, RegisterMatrix<T, N>& matri
   return info;
 }
 
-// Factors column `panel` of the tiles, with a thread to each row, and exchanges rows only within it.
-template <class Team, class T>
-STRIDED_PORTABLE void factor_lu_panel(Team& team, const SharedMatrix<T>& a, int panel, int* pivots, int& info) {
+template <class T>
+using Pivot = Candidate<typename Format<Real<T>>::Bits>;
+
+// Adding 1 puts a zero above no row at all.
+template <class T>
+STRIDED_PORTABLE Pivot<T> as_pivot(T value, int index) {
+  return {Format<Real<T>>::bits(abs1(value)) + 1, index};
+}
+
+// Takes multiples of the pivot's row, `top`, from other rows of a panel. Column c then holds the multiplier.
+template <class T>
+struct Elimination {
   using Row = typename SharedMatrix<T>::Row;
-  using Pivot = Candidate<typename Format<Real<T>>::Bits>;
+
+  Row top;
+  int c;
+  Denominator<T> pivot;
+
+  STRIDED_PORTABLE Elimination(const Row& row, int column)
+      : top(row), c(column), pivot(is_zero(row.at[column]) ? T{1} : row.at[column]) {}
+
+  STRIDED_PORTABLE void apply(Row& own) const {
+    own.at[c] = pivot.exact_quotient(own.at[c]);
+    STRIDED_UNROLL
+    for (int later = 0; later < SharedMatrix<T>::kTile; ++later) {
+      if (later > c) add_product(own.at[later], -own.at[c], top.at[later]);
+    }
+  }
+};
+
+// Factors column `panel` of the tiles in the registers of `lanes` lanes of one warp, and exchanges rows only within it.
+// A row stays where it was loaded, and only its position changes.
+template <class Team, class T>
+STRIDED_PORTABLE void factor_short_panel(const Team& team, int lanes, const SharedMatrix<T>& a, int panel,
+                                         int* pivots) {
+  using Row = typename SharedMatrix<T>::Row;
   constexpr int kTile = SharedMatrix<T>::kTile;
-  Pivot best;
-  // A thread meets its rows in order, so the earlier of two equal ones stays. Adding 1 puts a zero above no row at all.
-  const auto consider = [&](T value, int row) {
-    const auto magnitude = Format<Real<T>>::bits(abs1(value)) + 1;
-    if (magnitude > best.magnitude) best = {magnitude, row};
-  };
-  for_each(team, panel * kTile, a.rows, [&](int row) { consider(a.row(row, panel).at[0], row); });
+  Row rows[kPanelRowsPerLane];
+  int positions[kPanelRowsPerLane];
+  STRIDED_UNROLL
+  for (int r = 0; r < kPanelRowsPerLane; ++r) {
+    const int row = panel * kTile + r * lanes + team.rank;
+    positions[r] = row < a.rows ? row : -1;
+    rows[r] = row < a.rows ? a.row(row, panel) : Row{};
+  }
   STRIDED_UNROLL
   for (int c = 0; c < kTile; ++c) {
     const int k = panel * kTile + c;
     if (k >= lesser(a.rows, a.columns)) break;
+    Pivot<T> best;
+    Row top = rows[0];
+    STRIDED_UNROLL
+    for (int r = 0; r < kPanelRowsPerLane; ++r) {
+      const Pivot<T> own = as_pivot(rows[r].at[c], positions[r]);
+      if ((positions[r] >= k) & Best::beats(own, best)) best = own, top = rows[r];
+    }
+    // The low bits of the index say which lane has the row.
+    best.index = static_cast<int>(static_cast<unsigned>(best.index) * 32) + team.rank;
+    const int winner = team.reduce_lanes(best, Best{}, lanes).index, chosen = winner >> 5;
+    STRIDED_UNROLL
+    for (int later = c; later < kTile; ++later) top.at[later] = team.broadcast(top.at[later], winner & 31, lanes);
+    if (team.rank == 0) pivots[k] = chosen + 1;
+    const Elimination<T> step(top, c);
+    STRIDED_UNROLL
+    for (int r = 0; r < kPanelRowsPerLane; ++r) {
+      positions[r] = positions[r] == chosen ? k : positions[r] == k ? chosen : positions[r];
+      Row updated = rows[r];
+      step.apply(updated);
+      STRIDED_UNROLL
+      for (int later = c; later < kTile; ++later)
+        rows[r].at[later] = positions[r] > k ? updated.at[later] : rows[r].at[later];
+    }
+  }
+  team.sync_lanes();
+  STRIDED_UNROLL
+  for (int r = 0; r < kPanelRowsPerLane; ++r) {
+    if (positions[r] >= 0) a.row(positions[r], panel) = rows[r];
+  }
+}
+
+// The same for a panel of any length, which stays in shared memory.
+template <class Team, class T>
+STRIDED_PORTABLE void factor_long_panel(Team& team, const SharedMatrix<T>& a, int panel, int* pivots) {
+  using Row = typename SharedMatrix<T>::Row;
+  constexpr int kTile = SharedMatrix<T>::kTile;
+  STRIDED_UNROLL
+  for (int c = 0; c < kTile; ++c) {
+    const int k = panel * kTile + c;
+    if (k >= lesser(a.rows, a.columns)) break;
+    Pivot<T> best;
+    for_each(team, k, a.rows, [&](int row) { best = Best{}(best, as_pivot(a.row(row, panel).at[c], row)); });
     const int chosen = team.reduce(best, Best{}).index;
-    const Row top = a.row(chosen, panel);
-    team.sync();
-    // The thread that will update the chosen row makes the exchange, so no other needs to see it yet.
-    if (team.rank == ((chosen - k - 1) & (team.size - 1))) {
-      a.row(chosen, panel) = Row(a.row(k, panel));
-      a.row(k, panel) = top;
+    if (team.rank == 0) {
+      a.swap_rows(k, chosen, panel);
       pivots[k] = chosen + 1;
     }
-    if (is_zero(top.at[c]) && info == 0) info = k + 1;
-    const Denominator<T> pivot(is_zero(top.at[c]) ? T{1} : top.at[c]);
-    best = {};
+    team.sync();
+    const Elimination<T> step(a.row(k, panel), c);
+    // A thread next searches the rows that it has updated.
     for_each(team, k + 1, a.rows, [&](int row) {
       Row own = a.row(row, panel);
-      own.at[c] = pivot.exact_quotient(own.at[c]);
-      STRIDED_UNROLL
-      for (int later = c + 1; later < kTile; ++later) add_product(own.at[later], -own.at[c], top.at[later]);
+      step.apply(own);
       a.row(row, panel) = own;
-      if (c + 1 < kTile) consider(own.at[(c + 1) % kTile], row);
     });
   }
-  team.sync();
 }
 
 // It ends in a barrier.
@@ -79,10 +145,15 @@ template <class Team, class T>
 STRIDED_PORTABLE int factor_lu(Team& team, const SharedMatrix<T>& a, int* pivots) {
   constexpr int kTile = SharedMatrix<T>::kTile;
   const int steps = lesser(a.rows, a.columns);
-  int info = 0;
+  const int lanes = lesser(int{team.size}, 32);
   STRIDED_ROLLED
   for (int k = 0; k * kTile < steps; ++k) {
-    factor_lu_panel(team, a, k, pivots, info);
+    if (a.rows - k * kTile > kPanelRowsPerLane * lanes) {
+      factor_long_panel(team, a, k, pivots);
+    } else if (team.rank < lanes) {
+      factor_short_panel(team, lanes, a, k, pivots);
+    }
+    team.sync();
     for_each(team, 0, a.across(), [&](int j) {
       if (j == k) return;
       STRIDED_UNROLL
@@ -103,7 +174,7 @@ STRIDED_PORTABLE int factor_lu(Team& team, const SharedMatrix<T>& a, int* pivots
     });
     team.sync();
   }
-  return info;
+  return first_zero_on_diagonal(team, a);
 }
 
 // For A = P L U, `forward` multiplies by P^T and `backward` by P.
@@ -146,6 +217,14 @@ STRIDED_PORTABLE void solve_lu_adjoint(const Team& team, const LU& lu, const int
   solve_triangular<Triangle::lower>(team, adjoint(lu), x);
   solve_triangular<Triangle::unit_upper>(team, adjoint(lu), x);
   permute_rows<Exchanges::backward>(team, pivots, x);
+}
+
+// An option of the routines that solve through LU: the system's matrix is A^H.
+constexpr int kAdjointSystem = 1;
+
+template <class Team, class LU, class X>
+STRIDED_PORTABLE void solve_lu(const Team& team, const LU& lu, const int* pivots, X& x, bool adjoint_system) {
+  adjoint_system ? solve_lu_adjoint(team, lu, pivots, x) : solve_lu(team, lu, pivots, x);
 }
 
 }  // namespace strided::small

@@ -53,6 +53,9 @@ struct ColumnMatrix {
 // Three tiles of complex128 at 4x4 would not fit in registers.
 constexpr int tile_order(int element_bytes) { return element_bytes < 16 ? 4 : 2; }
 
+// A lane keeps this many rows of a panel in registers, so a team should have a lane for each so many rows.
+constexpr int kPanelRowsPerLane = 4;
+
 // Rows are an odd number of 16-byte vectors apart, and every eighth starts one vector later still. Eight threads then
 // meet different banks, whether they take adjacent rows or the tiles of one column.
 constexpr int kSkewShift = 3, kSkewBytes = 16;

@@ -170,13 +170,18 @@ STRIDED_PORTABLE R normaliser(R magnitude) {
   return Format<R>::from_bits(static_cast<typename Format<R>::Bits>(greater(kTop - field, kOne)) << kLowBits);
 }
 
-// 1 / x for an x that is neither huge nor subnormal, with no branch to hold up the steps after it.
+// 1 / x for an x within fp32's range, with no branch to hold up the steps after it.
 template <class R>
 STRIDED_PORTABLE R reciprocal(R x) {
 #ifdef __CUDACC__
-  if constexpr (sizeof(R) == 4) return __fdividef(1, x);
-#endif
+  const R estimate = __fdividef(1, static_cast<float>(x));
+  if constexpr (sizeof(R) == 4) return estimate;
+  // One step of third order turns 23 bits into 69. It gives NaN for an estimate of zero or infinity, which is exact.
+  const R error = fma(-x, estimate, R{1}), refined = fma(fma(error, error, error), estimate, estimate);
+  return error == error ? refined : estimate;
+#else
   return 1 / x;
+#endif
 }
 
 // Divides many numbers by one. It is scaled first, since the reciprocal of a subnormal number overflows, and so does

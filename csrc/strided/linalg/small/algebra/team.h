@@ -1,8 +1,9 @@
 // A team is the threads that share one matrix: a thread, some lanes of a warp, or a block. It has
 //   rank, size               this thread's number, and how many there are, which is a power of two
-//   sync()                   a barrier
+//   sync(), sync_lanes()     a barrier, and one for those of the threads that are in this warp
 //   reduce(value, op)        a barrier that gives every thread the combination of their values by a commutative op
 //   reduce_lanes(v, op, n)   the same over each n adjacent threads, for n up to 32, and with no barrier
+//   broadcast(v, lane, n)    the value of that one among them
 //   any(flag)                whether it holds for a thread of this team or of one that moves in step with it
 // The teams of a warp move in step: all must make the same calls, so a loop that depends on the data ends by any().
 #pragma once
@@ -16,6 +17,7 @@ struct Solo {
   static constexpr int rank = 0, size = 1;
 
   STRIDED_PORTABLE void sync() const {}
+  STRIDED_PORTABLE void sync_lanes() const {}
   STRIDED_PORTABLE bool any(bool flag) const { return flag; }
 
   template <class V, class Op>
@@ -25,6 +27,11 @@ struct Solo {
 
   template <class V, class Op>
   STRIDED_PORTABLE V reduce_lanes(V value, Op /*op*/, int /*lanes*/) const {
+    return value;
+  }
+
+  template <class V>
+  STRIDED_PORTABLE V broadcast(V value, int /*lane*/, int /*lanes*/) const {
     return value;
   }
 };
@@ -52,9 +59,14 @@ struct Candidate {
 
 struct Best {
   template <class Bits>
+  static STRIDED_PORTABLE bool beats(Candidate<Bits> a, Candidate<Bits> b) {
+    return (a.magnitude > b.magnitude) | ((a.magnitude == b.magnitude) & (a.index < b.index));
+  }
+
+  template <class Bits>
   STRIDED_PORTABLE Candidate<Bits> operator()(Candidate<Bits> a, Candidate<Bits> b) const {
-    const bool wins = (b.magnitude > a.magnitude) | ((b.magnitude == a.magnitude) & (b.index < a.index));
-    return {wins ? b.magnitude : a.magnitude, wins ? b.index : a.index};
+    const bool second = beats(b, a);
+    return {second ? b.magnitude : a.magnitude, second ? b.index : a.index};
   }
 };
 

@@ -6,20 +6,23 @@
 
 namespace strided::small {
 
+// Cholesky's options: a NaN is no failure, and above that bit, the first row of a diagonal block in a larger matrix.
+constexpr int kPassesNan = 1, kFirstRowShift = 1;
+
 // L L^H = A, from A's lower triangle.
 struct Cholesky {
   enum { A, L, Info, EarlierInfo };
   static constexpr Operand kOperands[] = {input(kSquare), output(kSquare).in_place_of(A), output(kInfo), input(kInfo)};
   static constexpr Traits kTraits{"cholesky", 512};
 
-  // For a diagonal block of a larger matrix, the options are its first row, and a failure in an earlier block stays.
+  // The failure of an earlier diagonal block stays.
   template <class Team>
   static STRIDED_PORTABLE void run(Team& team) {
     auto a = input<A>(team);
-    const int info = factor_cholesky(team, a);
+    const int info = factor_cholesky(team, a, has_option(team, kPassesNan));
     give<L>(team, a);
     const int earlier = is_given<EarlierInfo>(team) ? *array<EarlierInfo>(team) : 0;
-    give_scalar<Info>(team, earlier != 0 || info == 0 ? earlier : info + team.launch.options);
+    give_scalar<Info>(team, earlier != 0 || info == 0 ? earlier : info + (team.launch.options >> kFirstRowShift));
   }
 };
 

@@ -6,7 +6,7 @@
 
 namespace strided::small {
 
-// An option of both gradients: they read only the factor's triangle, and are zero outside it.
+// An option of CholeskySolveGrad: it reads only the factor's triangle, and is zero outside it.
 constexpr int kTriangularGradient = 1;
 
 // L L^H X = B.
@@ -43,10 +43,10 @@ struct CholeskySolveGrad {
   }
 };
 
-// X = (L L^H)^-1, exactly Hermitian.
+// X = (L L^H)^-1, exactly Hermitian. Info is the first zero on the diagonal, from 1, or 0.
 struct CholeskyInverse {
-  enum { L, X };
-  static constexpr Operand kOperands[] = {input(kSquare), output(kSquare)};
+  enum { L, X, Info };
+  static constexpr Operand kOperands[] = {input(kSquare), output(kSquare), output(kInfo)};
   static constexpr Traits kTraits{"cholesky_inverse", 144};
 
   template <class Team>
@@ -59,6 +59,7 @@ struct CholeskyInverse {
     const auto real_diagonal = map(x, [](Position p, T value) { return p.on_diagonal() ? T{real(value)} : value; });
     assign_mirrored(team, x, [&](int i, int j) { return real_diagonal.get(i, j); });
     give<X>(team, x);
+    if (is_given<Info>(team)) give_scalar<Info>(team, first_zero_on_diagonal(team, l));
   }
 };
 
@@ -72,12 +73,10 @@ struct CholeskyInverseGrad {
   template <class Team>
   static STRIDED_PORTABLE void run(Team& team) {
     auto l = input<L>(team), x = input<X>(team), g = input<G>(team), s = workspace<S>(team);
-    const bool triangular = has_option(team, kTriangularGradient);
-    if (triangular) assign(team, l, lower(l));
     assign(team, s, g + adjoint(g));
     assign(team, g, product(x, l));
     assign(team, l, product(s, g));
-    assign(team, g, lower(-product(x, l), triangular));
+    assign(team, g, -product(x, l));
     give<DL>(team, g);
   }
 };

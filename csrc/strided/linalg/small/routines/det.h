@@ -26,19 +26,6 @@ struct Scaled {
   }
 };
 
-// Calls visit(index, element) for this thread's share of a square matrix's diagonal.
-template <class Team, class A, class Visit>
-STRIDED_PORTABLE void for_each_diagonal(const Team& team, const A& a, Visit visit) {
-  constexpr int kTile = BlockOf<A>::kRows;
-  for_each(team, 0, a.down(), [&](int k) {
-    const auto tile = a.get(k, k);
-    STRIDED_UNROLL
-    for (int r = 0; r < kTile; ++r) {
-      if (k * kTile + r < a.rows) visit(k * kTile + r, tile.at[r][r]);
-    }
-  });
-}
-
 // The determinant of P L U.
 template <class Team, class LU, class T = ValueOf<LU>>
 STRIDED_PORTABLE Scaled<T> determinant(Team& team, const LU& lu, const int* pivots) {

@@ -40,9 +40,6 @@ struct LuFactorGrad {
   }
 };
 
-// An option of LuSolve: the matrix is A^H.
-constexpr int kAdjointSystem = 1;
-
 // A X = B.
 struct LuSolve {
   enum { LU, Pivots, B, X };
@@ -53,11 +50,7 @@ struct LuSolve {
   static STRIDED_PORTABLE void run(Team& team) {
     const auto lu = input<LU>(team);
     auto x = input<B>(team);
-    if (has_option(team, kAdjointSystem)) {
-      solve_lu_adjoint(team, lu, array<Pivots>(team), x);
-    } else {
-      solve_lu(team, lu, array<Pivots>(team), x);
-    }
+    solve_lu(team, lu, array<Pivots>(team), x, has_option(team, kAdjointSystem));
   }
 };
 

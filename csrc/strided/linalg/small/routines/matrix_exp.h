@@ -12,11 +12,10 @@ template <class R>
 struct Taylor {
   static constexpr int kDegree = sizeof(R) == 4 ? 11 : 19;
 
-  // A norm that is not finite gives a result that is not either, however often it is squared.
   static STRIDED_PORTABLE int squarings(R norm) { return norm > 1 && norm - norm == 0 ? exponent_of(norm) + 1 : 0; }
 
-  // 2^-squarings, which may be subnormal.
-  static STRIDED_PORTABLE R scale(int squarings) { return power_of_two<R>(1 - squarings) / 2; }
+  // 2^-squarings, which may be subnormal. As in torch, a norm that is not finite makes the whole result NaN.
+  static STRIDED_PORTABLE R scale(R norm) { return power_of_two<R>(1 - squarings(norm)) / 2 + (norm - norm); }
 
   // Horner's rule goes through the terms two at a time: P = (I + A / (d + 1)) + A^2 P / ((d + 1) (d + 2)), for even d.
   struct Step {
@@ -54,8 +53,9 @@ struct MatrixExp {
   static STRIDED_PORTABLE void run(Team& team) {
     using Series = Taylor<Real<typename Team::Value>>;
     auto a = input<A>(team), square = workspace<Square>(team), p = workspace<P>(team), next = workspace<Next>(team);
-    const int squarings = Series::squarings(norm1(team, a));
-    assign(team, a, scaled(a, Series::scale(squarings)));
+    const auto norm = norm1(team, a);
+    const int squarings = Series::squarings(norm);
+    assign(team, a, scaled(a, Series::scale(norm)));
     assign(team, square, product(a, a));
     typename Series::Step last(Series::kDegree - 1);
     last.rest = 0;
@@ -89,9 +89,10 @@ struct MatrixExpGrad {
     using Series = Taylor<R>;
     auto a = input<A>(team), e = input<E>(team), square = workspace<Square>(team), dsquare = workspace<DSquare>(team);
     auto p = workspace<P>(team), dp = workspace<DP>(team), next = workspace<Next>(team);
-    const int squarings = Series::squarings(norm1(team, a));
+    const auto norm = norm1(team, a);
+    const int squarings = Series::squarings(norm);
     // E is halved at each squaring instead, so that a small one does not underflow.
-    assign(team, a, scaled(a, Series::scale(squarings)));
+    assign(team, a, scaled(a, Series::scale(norm)));
     assign(team, square, product(a, a));
     assign(team, dsquare, product(a, e) + product(e, a));
     typename Series::Step last(Series::kDegree - 1);

@@ -18,7 +18,7 @@ struct Solve {
     auto a = input<A>(team);
     auto x = input<B>(team);
     give_scalar<Info>(team, factor_lu(team, a, array<Pivots>(team)));
-    solve_lu(team, a, array<Pivots>(team), x);
+    solve_lu(team, a, array<Pivots>(team), x, has_option(team, kAdjointSystem));
   }
 };
 

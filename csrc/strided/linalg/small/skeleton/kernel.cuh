@@ -31,10 +31,11 @@ struct Lanes {
   int turn = 0;  // the half of the exchange area that the next reduction uses, while the last may still be being read
 
   STRIDED_INLINE void sync() const { size > 32 ? __syncthreads() : __syncwarp(); }
+  STRIDED_INLINE void sync_lanes() const { __syncwarp(); }
   STRIDED_INLINE bool any(bool flag) const { return size > 32 ? __syncthreads_or(flag) : __any_sync(kWholeWarp, flag); }
 
   template <class V, class Op>
-  STRIDED_INLINE V reduce_lanes(V value, Op op, int lanes) const {
+  static STRIDED_INLINE V butterfly(V value, Op op, int lanes) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
       if (distance >= lanes) break;
@@ -46,7 +47,7 @@ struct Lanes {
   template <class V, class Op>
   STRIDED_INLINE V reduce(V value, Op op) {
     static_assert(2 * sizeof(V) * (kMaxTeamThreads / 32) <= kExchangeBytes);
-    value = reduce_warp(value, op, min(size, 32));
+    value = reduce_lanes(value, op, min(size, 32));
     if (size <= 32) {
       __syncwarp();
       return value;
@@ -55,20 +56,24 @@ struct Lanes {
     turn ^= kExchangeBytes / 2;
     if (rank % 32 == 0) exchange[rank / 32] = value;
     __syncthreads();
-    return reduce_warp(exchange[rank & (size / 32 - 1)], op, size / 32);
+    return butterfly(exchange[rank & (size / 32 - 1)], op, size / 32);
   }
 
- private:
+  template <class V>
+  STRIDED_INLINE V broadcast(V value, int lane, int lanes) const {
+    return shuffle(value, lane, lanes);
+  }
+
   template <class V, class Op>
-  STRIDED_INLINE V reduce_warp(V value, Op op, int lanes) const {
-    return reduce_lanes(value, op, lanes);
+  STRIDED_INLINE V reduce_lanes(V value, Op op, int lanes) const {
+    return butterfly(value, op, lanes);
   }
 
 #if __CUDA_ARCH__ >= 800
   // The search for a pivot is the longest chain in LU, and a whole warp has an instruction for it.
   template <class Bits>
-  STRIDED_INLINE Candidate<Bits> reduce_warp(Candidate<Bits> own, Best op, int lanes) const {
-    if (size < 32) return reduce_lanes(own, op, lanes);
+  STRIDED_INLINE Candidate<Bits> reduce_lanes(Candidate<Bits> own, Best op, int lanes) const {
+    if (lanes < 32) return butterfly(own, op, lanes);
     Bits largest = 0;
 #pragma unroll
     for (int shift = 8 * sizeof(Bits) - 32; shift >= 0; shift -= 32) {
