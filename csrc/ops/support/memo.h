@@ -5,7 +5,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "strided/core/target.h"
+#include "ops/support/tensors.h"
 
 namespace torchops {
 
@@ -16,8 +16,8 @@ class Memo {
   Memo& at(const strided::Target& t) {
     key_.clear();
     return with({t.processors, t.capability, t.shared_bytes, t.megahertz, t.gigabytes_per_second, t.l2_megabytes,
-                 t.fp64_per_cycle, t.wgmma, t.profiled, t.cuda, int64_t(t.routes), reinterpret_cast<intptr_t>(t.named),
-                 t.tf32, t.split_k});
+                 t.fp64_per_cycle, t.wgmma, int64_t(t.architecture), t.cuda, int64_t(t.routes),
+                 reinterpret_cast<intptr_t>(t.named), t.tf32, t.split_k});
   }
 
   // Adds contiguous values that have no padding.
@@ -26,6 +26,11 @@ class Memo {
     key_.push_back(static_cast<char>(values.size()));
     key_.append(reinterpret_cast<const char*>(std::data(values)), values.size() * sizeof(*std::data(values)));
     return *this;
+  }
+
+  // Adds all that a planner can know of a tensor.
+  Memo& with_layout(const Tensor& t) {
+    return with({int64_t(t.scalar_type()), alignment(t), t.is_conj()}).with(t.sizes()).with(t.strides());
   }
 
   // The result is valid until the next call. `make` must not use this memo.

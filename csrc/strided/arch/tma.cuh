@@ -1,4 +1,4 @@
-// Hopper's copy engine (TMA).
+// Hopper's Tensor Memory Accelerator (TMA), which copies between global and shared memory asynchronously.
 #pragma once
 
 #include "strided/arch/inline.cuh"
@@ -11,6 +11,15 @@ STRIDED_INLINE void load_box(uint32_t to, const void* map, int x, int y, int z, 
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
           "r"(to),
       "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier)
+      : "memory");
+}
+
+// The same for a map with four axes.
+STRIDED_INLINE void load_box(uint32_t to, const void* map, int x, int y, int z, int w, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(to),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
       : "memory");
 }
 
