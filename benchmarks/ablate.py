@@ -43,7 +43,11 @@ def slowdowns(workload: Workload, settings: list[str]) -> list[float]:
     step = training_step(forward, inputs, torch.randn_like(forward(*inputs)))
     steps: list[Step] = [partial(under, setting, step) for setting in ("auto", *settings)]
     # Torch's factorisations, which take that route's place, cannot be captured.
-    uncaptured = [own for own, setting in zip(steps[1:], settings, strict=True) if setting == "-factor.staged"]
+    uncaptured = [
+        own
+        for own, setting in zip(steps[1:], settings, strict=True)
+        if setting.startswith(("-factor.staged", "-small."))
+    ]
     usual, *others = in_turns(steps, milliseconds=3, uncaptured=uncaptured)
     return [time / usual for time in others]
 

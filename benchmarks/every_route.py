@@ -113,8 +113,13 @@ def _problems(family: str) -> Iterator[w.Workload]:
         yield from (w.token_loss(f"loss of {sizes}", *sizes) for sizes in LOSSES)
     if family == "factor":
         for (batch, n), dtype in itertools.product(FACTORED, WIDE):
+            yield w.cholesky(f"cholesky {dtype} {batch} of order {n}", batch, n, dtype)
+    if family == "small":
+        for (batch, n), dtype in itertools.product(FACTORED, WIDE):
             name = f"{dtype} {batch} of order {n}"
             yield w.cholesky(f"cholesky {name}", batch, n, dtype)
+            for op in ("det", "slogdet", "qr", "matrix_exp"):
+                yield w.decomposition(f"{op} {name}", op, (min(batch, 70), n + 5 * (op == "qr" and n > 3), n), dtype)
             yield w.cholesky_solve(f"cholesky_solve {name}", (batch, n, n), (batch, n, 9), dtype)
             yield from (w.pivoted(f"{columns} columns {name}", batch, n, dtype, columns) for columns in (0, 5))
 
@@ -137,6 +142,8 @@ def takes(route: str, plan: Explanation) -> bool:
         return not fused and (" k=" in plan["da"].detail if name == "product" else plan["da"].route == name)
     if route == "matmul_max.chunks":  # whose steps are products and reductions
         return plan.forward[0].route != "fused"
+    if route == "factor.staged":  # whose steps are the small family's
+        return plan.forward[0].route in ("thread", "subwarp", "block", "loops")
     if route == "factor.blocked":  # whose steps include solves, which have a route of that name too
         return any(step.route == name and "columns=" not in step.detail for step in plan.steps)
     steps = plan.forward if fused and family == "matmul" else plan.steps

@@ -5,6 +5,17 @@ from torchops.diagnostics.compare import compare
 from torchops.diagnostics.explain import Explanation, Step, explain
 from torchops.diagnostics.report import Report
 from torchops.diagnostics.routes import routes
+from torchops.ops.decompositions import (
+    cholesky_inverse,
+    det,
+    logdet,
+    lu_factor,
+    lu_factor_ex,
+    lu_solve,
+    matrix_exp,
+    qr,
+    slogdet,
+)
 from torchops.ops.einsum import einsum
 from torchops.ops.fused import linear_cross_entropy, matmul_max
 from torchops.ops.linalg import cholesky, cholesky_ex, cholesky_solve, inv, inv_ex, solve, solve_ex, solve_triangular
@@ -24,8 +35,10 @@ __all__ = [
     "bmm",
     "cholesky",
     "cholesky_ex",
+    "cholesky_inverse",
     "cholesky_solve",
     "compare",
+    "det",
     "disable",
     "distributed",
     "einsum",
@@ -35,16 +48,23 @@ __all__ = [
     "inv_ex",
     "linear",
     "linear_cross_entropy",
+    "logdet",
     "logsumexp",
+    "lu_factor",
+    "lu_factor_ex",
+    "lu_solve",
     "matmul",
     "matmul_max",
+    "matrix_exp",
     "max",
     "mean",
     "min",
     "mm",
     "nansum",
     "override",
+    "qr",
     "routes",
+    "slogdet",
     "solve",
     "solve_ex",
     "solve_triangular",

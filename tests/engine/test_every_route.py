@@ -11,8 +11,8 @@ import torchops
 from torchops.diagnostics.routes import route_names
 
 ON_THE_CPU = ["matmul.blas", "matmul.reference", "reduce.loops", "solve.vendor", "solve.blocked", "solve_grad.product"]
-ON_THE_CPU += ["factor.blocked", "factor.vendor"]
-ON_A_GPU = [route for route in route_names() if route not in ("reduce.loops", "solve.vendor")]
+ON_THE_CPU += ["factor.blocked", "factor.vendor", "factor.staged", "small.loops", "small.vendor"]
+ON_A_GPU = [route for route in route_names() if route not in ("reduce.loops", "solve.vendor", "small.loops")]
 LEAVABLE = [name[1:] for name in torch.ops.torchops._route_settings() if name.startswith("-")]
 
 

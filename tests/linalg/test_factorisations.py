@@ -1,59 +1,26 @@
 """Cholesky, cholesky_solve, inv and solve, against torch in float64 on the CPU."""
 
 import math
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from layouts import LAYOUTS, REPEATING, long_strides, make, meta
+from layouts import LAYOUTS, long_strides, make, meta
+from matrices import WIDE, any_layout, batches, broadcast_pair, check, definite, dtypes, general, keeping, orders
 from oracle import exact, with_gradients
 from switching import rerouted, swapped
 
 import torchops
 
 ops, linalg = torch.ops.torchops, torch.linalg
-WIDE = [torch.float32, torch.float64, torch.complex64, torch.complex128]
-ORDERS = [1, 2, 3, 4, 5, 8, 9, 16, 17, 31, 32, 33, 50, 70]
-BATCHES = [(), (1,), (3,), (2, 5), (41,)]
-
-dtypes, orders, batches = map(st.sampled_from, (WIDE, ORDERS, BATCHES))
-keeping = st.sampled_from([name for name in LAYOUTS if name not in REPEATING])
-any_layout = st.sampled_from(list(LAYOUTS))
 
 
-@pytest.fixture(params=["auto", "reference", "factor.blocked"])
+@pytest.fixture(params=["auto", "reference", "factor.blocked", "small.block"])
 def routed(request, device):
-    with torchops.routes(request.param):
+    with torchops.routes("small.loops" if (request.param, device) == ("small.block", "cpu") else request.param):
         yield device
-
-
-def definite(batch, n, dtype, device):
-    a = make((*batch, n, n), dtype, device) / (8 * n**0.5)
-    return a + a.mH + torch.eye(n, device=device)
-
-
-def general(batch, n, dtype, device):
-    """Well conditioned, but only with pivoting."""
-    a = make((*batch, n, n), dtype, device) / (8 * n**0.5) + torch.eye(n, device=device)
-    return a[..., torch.randperm(n), :]
-
-
-def check(ours, stock, inputs, grad_layout="contiguous"):
-    """Every element, to a few roundings of the largest. The result lies as torch's does."""
-    theirs = stock(*inputs)
-    grad = make(theirs.shape, theirs.dtype, theirs.device, grad_layout)
-    before = [t.clone() for t in inputs]
-    got = with_gradients(ours, inputs, grad)
-    want = with_gradients(stock, [exact(t) for t in inputs], exact(grad))
-    assert long_strides(got[0]) == long_strides(theirs)
-    for result, expected in zip(got, want, strict=True):
-        assert result.dtype == theirs.dtype
-        bound = 40 * torch.finfo(result.dtype).eps * max(1, expected.abs().max())
-        torch.testing.assert_close(exact(result), expected, rtol=0, atol=bound)
-    torch.testing.assert_close(list(inputs), before, rtol=0, atol=0, equal_nan=True)
 
 
 @given(batches, orders, dtypes, st.booleans(), keeping, any_layout)
@@ -68,11 +35,6 @@ def test_cholesky(routed, batch, n, dtype, upper, layout, grad_layout):
 @pytest.mark.parametrize(("batch", "n"), [(1501, 3), (700, 8), (300, 24), (140, 100), (3, 128), (2, 300)])
 def test_cholesky_of_many_or_large_matrices(device, batch, n, dtype):
     check(torchops.cholesky, linalg.cholesky, [definite((batch,), n, dtype, device)])
-
-
-def broadcast_pair(data, batch):
-    kinds = st.sampled_from([batch, batch, batch[1:], (1,) * len(batch), batch[:1] + (1,) * len(batch[1:])])
-    return data.draw(kinds), data.draw(kinds)
 
 
 columns = st.sampled_from([1, 1, 2, 7, 40, 150])
@@ -249,12 +211,12 @@ def test_the_switch_takes_them_and_keeps_torchs_layouts(device, operator, ours, 
         return out, *(g for g in torch.autograd.grad(out.sin().sum(), leaves, allow_unused=True) if g is not None)
 
     want = step()
-    with torchops.routes("cuda_plans") if device == "cpu" else nullcontext(), torchops.override():
+    with torchops.override():
         assert operator in rerouted(step)
         got = step()
     torch.testing.assert_close(got, want)
     assert list(map(long_strides, got)) == list(map(long_strides, want))
-    assert swapped(function, *inputs) == ([ours] if device == "cuda" or ours == "cholesky_solve" else [])
+    assert swapped(function, *(t.requires_grad_() for t in inputs)) == [ours]
 
 
 @pytest.mark.cuda
@@ -266,11 +228,11 @@ def test_distributions_reach_them():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("n", [3, 32, 200])
+@pytest.mark.parametrize("n", [3, 32, 128, 200])
 def test_the_ex_forms_never_wait(n):
     a = definite((9,), n, torch.float32, "cuda")
     functions = [lambda t: torchops.cholesky_ex(t).L, lambda t: torchops.cholesky_solve(t, t)]
-    functions += [lambda t: torchops.inv_ex(t)[0], lambda t: torchops.solve_ex(t, t)[0]] if n <= 32 else []
+    functions += [lambda t: torchops.inv_ex(t)[0], lambda t: torchops.solve_ex(t, t)[0]] if n <= 128 else []
     for function in functions:
         want = with_gradients(function, [a], a)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -18,7 +18,7 @@ def good_calls(device):
     out, record = ops._reduce_with_record(x, [1], False, 1, [70, 1], 16, None)
     short = ops._reduce_with_record(t(2, 5), [1], False, 3, [5, 1], 2, None)[1]
     bits = ops._reduce_with_record(x, [1], False, 0, [70, 1], 18, None)[1]
-    half = torch.bfloat16
+    half, pivots = torch.bfloat16, torch.full((2, 3), 3, dtype=torch.int32, device=device)
     # On a GPU, a target out of range ends the CUDA context, as it does in torch.
     tokens = [t(3, 4), t(5, 4), torch.ones(3, device=device).long()]
     token_calls = [
@@ -47,7 +47,10 @@ def good_calls(device):
             "_triangular_solve_grad",
             [t(2, 3, 3), t(2, 3, 4), t(2, 3, 4), [3, 4], [4, 1], True, True, False, False, True],
         ),
-        *((name, [torch.eye(3, device=device).repeat(2, 1, 1)]) for name in ("cholesky", "cholesky_ex")),
+        *((name, [torch.eye(3, device=device).repeat(2, 1, 1)]) for name in ("cholesky", "cholesky_ex", "logdet")),
+        ("lu_factor_grad", [t(2, 3, 3), pivots, t(2, 3, 3)]),
+        ("lu_solve", [t(2, 3, 3), pivots, t(2, 3, 4)]),
+        ("lu_solve_grad", [t(2, 3, 3), pivots, t(2, 3, 4), t(2, 3, 4)]),
         ("matmul_max_grad", [t(3, 4), t(2, 4, 5), torch.ones(2, 3, device=device).long(), t(2, 3)]),
         *(token_calls if device == "cpu" else ()),
         ("max_with_indices_grad", [t(2), torch.tensor([69, 3], device=device), [2, 70], 1, False]),

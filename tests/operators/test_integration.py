@@ -22,8 +22,9 @@ def test_gradcheck(device, case, dtype, layout):
     inputs = case.inputs(device, dtype if case.complex else torch.float64, layout)
     checks = {"check_batched_grad": True, "fast_mode": device == "cuda"}
     # With a conjugate view the batched forward check fails inside torch, for torch.matmul too.
-    assert gradcheck(case.ours, inputs, check_forward_ad=True, check_batched_forward_grad=layout != "adjoint", **checks)
-    assert gradgradcheck(case.ours, inputs, check_fwd_over_rev=True, **checks)
+    batched = case.forward_ad and layout != "adjoint"
+    assert gradcheck(case.ours, inputs, check_forward_ad=case.forward_ad, check_batched_forward_grad=batched, **checks)
+    assert gradgradcheck(case.ours, inputs, check_fwd_over_rev=case.forward_ad, **checks)
 
 
 @pytest.mark.parametrize("name", REGISTERED)
@@ -81,7 +82,8 @@ def test_compile_with_dynamic_shapes(device):
 @pytest.mark.parametrize("given", [torch.float32, torch.bfloat16], ids=str)
 def test_autocast(device, case, dtype, given):
     inputs = case.inputs(device, given)
-    if not case.half and given != torch.float32 and (device == "cuda" or case.operator == "solve_ex"):
+    is_cast = device == "cpu" and case.operator in ("cholesky_ex", "cholesky_solve", "cholesky_inverse", "inv_ex", "qr")
+    if not case.half and given != torch.float32 and not is_cast:
         pytest.skip("torch takes no half types here")
 
     def run(f):

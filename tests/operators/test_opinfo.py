@@ -26,6 +26,8 @@ DIRECT = {
     **{f"{space}{name}": op.function for name, op in OPERATORS.items() for space in ("", "linalg.", "nn.functional.")},
     "einsum": lambda operands, equation: torchops.einsum(equation, operands),
     "triangular_solve": legacy_solve,
+    "lu_solve": lambda b, lu, pivots: torchops.lu_solve(lu, pivots, b),
+    "qr": lambda a, some=True: torchops.qr(a, "reduced" if some else "complete"),
     "cholesky": lambda a, upper=False: torchops.cholesky(a, upper=upper),
 }
 INFOS = [info for info in op_db if info.name in DIRECT and info.variant_test_name != "binary"]

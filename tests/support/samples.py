@@ -22,6 +22,7 @@ class Case:
     call: Callable = as_given
     complex: bool = True
     half: bool = True  # whether torch takes half types
+    forward_ad: bool = True  # whether torch's forward-mode formula, which we call, is right
 
     def ours(self, *inputs):
         return self.call(OPERATORS[self.operator].function, *inputs)
@@ -41,6 +42,11 @@ def solving(**options):
 
 def definite(a):
     return a + a.mH + 20 * torch.eye(a.shape[-1], device=a.device, dtype=a.dtype)
+
+
+def solved_by_lu(function, lu, b):
+    pivots = torch.full(lu.shape[:-1], lu.shape[-1], dtype=torch.int32, device=lu.device)
+    return function(definite(lu).triu() + lu.tril(-1) / 4, pivots, b, left=False)
 
 
 def token_loss(function, x, w, b):
@@ -78,6 +84,18 @@ CASES = {
     ),
     "inv": Case("inv_ex", [(2, 3, 3)], lambda f, a: f(definite(a))[0], half=False),
     "solve_ex": Case("solve_ex", [(2, 1, 3, 3), (2, 2, 3, 4)], lambda f, a, b: f(definite(a), b)[0], half=False),
+    "det": Case("det", [(2, 3, 3)], half=False),
+    "slogdet": Case("slogdet", [(2, 3, 3)], lambda f, a: torch.mul(*f(a)), half=False),
+    "logdet": Case("logdet", [(2, 3, 3)], lambda f, a: f(definite(a)), half=False),
+    "lu_factor": Case("lu_factor_ex", [(2, 3, 3)], lambda f, a: f(a).LU, half=False),
+    "lu_factor_tall": Case("lu_factor_ex", [(2, 3, 2)], lambda f, a: f(a).LU, half=False),
+    "lu_solve": Case("lu_solve", [(2, 1, 3, 3), (2, 2, 3)], solved_by_lu, half=False),
+    "cholesky_inverse": Case(
+        "cholesky_inverse", [(2, 3, 3)], lambda f, a: f(definite(a).tril() / 20), half=False, forward_ad=False
+    ),
+    "qr": Case("qr", [(2, 4, 3)], lambda f, a: torch.cat(f(a), -2), half=False),
+    "qr_wide": Case("qr", [(2, 2, 3)], lambda f, a: torch.cat(f(a), -1), half=False),
+    "matrix_exp": Case("matrix_exp", [(2, 3, 3)], half=False),
     "matmul_max": Case(
         "matmul_max",
         [(2, 1, 3, 4), (2, 4, 5)],
@@ -119,6 +137,15 @@ REGISTERED = {
     "inv_grad": ([(2, 3, 3), (2, 3, 3)], ()),
     **dict.fromkeys(["solve", "solve_ex"], ([(2, 3, 3), (2, 3)], ())),
     "_solve": ([(2, 1, 3, 3), (2, 3, 2)], (False, False)),
+    **dict.fromkeys(
+        ["det", "slogdet", "lu_factor", "lu_factor_ex", "cholesky_inverse", "matrix_exp"], ([(2, 3, 3)], ())
+    ),
+    "det_grad": ([(2, 3, 3), (2,)], ()),
+    "slogdet_grad": ([(2, 3, 3), (2,), (2,)], ()),
+    "cholesky_inverse_grad": ([(2, 3, 3)] * 3, (True,)),
+    "qr": ([(2, 4, 3)], ("reduced",)),
+    "qr_grad": ([(2, 4, 3), (2, 3, 3)] * 2, ()),
+    "matrix_exp_grad": ([(2, 3, 3)] * 2, ()),
     "_snapshot": ([(2, 3, 4)], ([1, 0, 2],)),
     "matmul_max": ([(2, 1, 3, 4), (2, 4, 5)], ()),
     "nansum_grad": ([(2, 3, 4), (2, 4)], ([1],)),

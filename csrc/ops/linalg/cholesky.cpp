@@ -1,14 +1,19 @@
 // cholesky, cholesky_ex and their gradient.
+#include "strided/linalg/small/routines/cholesky.h"
+
 #include <ATen/ops/linalg_cholesky_ex.h>
 #include <ATen/ops/where.h>
 
 #include "ops/linalg/factor.h"
+#include "ops/linalg/substitute.h"
 #include "ops/products/product.h"
 #include "ops/support/copy.h"
 #include "strided/linalg/factor/schedule.h"
 
 namespace torchops {
 namespace {
+
+using strided::factor::Operation;
 
 // The parts of a batch of matrices that a step works on. `whole` is its diagonal block, and the rest are the quarters.
 struct Blocks {
@@ -29,44 +34,66 @@ struct Blocks {
   Tensor whole, first, beside, below, last;
 };
 
-// Calls visit(step, name) for each step of the job. `name` is that of the result, or of a block of it.
+strided::factor::Problem cholesky_problem(Operation operation, const Tensor& a) {
+  return {operation, engine_type(a.scalar_type()).value(), a.numel() / (a.size(-1) * a.size(-1)), a.size(-1)};
+}
+
+// Calls visit(step, name) for each step. `name` is that of the result, or of a block of it.
 template <class Visit>
-void for_each_step(const Factoring& job, const std::string& result, Visit visit) {
+void for_each_step(Operation operation, const Tensor& a, const std::string& result, Visit visit) {
   const FullPrecision guard;
   merging_repeats([&] {
     const std::string block = result + " block";
-    const std::vector<strided::factor::Step> steps = make_schedule(job.problem(), native_target_for(job.systems.x));
+    const std::vector<strided::factor::Step> steps =
+        make_schedule(cholesky_problem(operation, a), native_target_for(a));
     for (const auto& step : steps) visit(step, &step == steps.data() ? result : block);
   });
 }
 
+// For a diagonal block that has no kernel of its own. A blocked step is followed by those that compute it.
+void issue_block(const strided::factor::Step& step, const Tensor& block, const std::string& name,
+                 c10::function_ref<void()> vendor) {
+  const auto describe = [&] {
+    const int64_t n = block.size(-1);
+    return step_on({.m = block, .x = block}, name,
+                   {step.route->name, c10::str("batch=", block.numel() / (n * n), " order=", n)});
+  };
+  issue(block, describe, [&](Stream /*stream*/) {
+    if (step.middle == step.begin) vendor();
+  });
+}
+
 // ATen's factorisation of a diagonal block. An earlier block's failure stays in info.
-void factor_with_aten(const Factoring& job) {
-  auto [block, failed] = at::linalg_cholesky_ex(job.systems.m);
-  if (job.check_nan) {
+void factor_with_aten(const Tensor& a, const Tensor& l, const Tensor& info, int64_t first_row, bool check_nan) {
+  auto [block, failed] = at::linalg_cholesky_ex(a);
+  if (check_nan) {
     // cuSOLVER reports no failure at a NaN.
     const auto [broken, place] = block.diagonal(0, -2, -1).isnan().max(-1);
     failed = at::where(broken & (failed.eq(0) | place.lt(failed)), place + 1, failed);
   }
-  job.systems.x.copy_(block);
-  job.info.copy_(job.first_row == 0 ? failed
-                                    : at::where(job.info.ne(0) | failed.eq(0), job.info, failed + job.first_row));
+  l.copy_(block);
+  info.copy_(first_row == 0 ? failed : at::where(info.ne(0) | failed.eq(0), info, failed + first_row));
 }
 
 // l l^H = a, for views whose lower triangles count.
 void factor_blocks(const Tensor& a, const Tensor& l, const Tensor& info, bool check_nan) {
-  Factoring job{.operation = Operation::cholesky, .systems = {.m = a, .x = l}, .info = info, .check_nan = check_nan};
-  for_each_step(job, "out", [&](const strided::factor::Step& step, const std::string& name) {
+  using R = small::Cholesky;
+  // LAPACK always fails at a NaN.
+  const int nan_option = check_nan || a.is_cpu() ? 0 : small::kPassesNan;
+  for_each_step(Operation::cholesky, a, "out", [&](const strided::factor::Step& step, const std::string& name) {
     // Past the first rows, an update has already moved the matrix into the factor's place.
     const Blocks to(l, step);
     const Blocks from = step.begin == 0 ? Blocks(a, step) : to;
-    if (step.action == strided::factor::Action::block) {
-      job.systems = {.m = from.whole, .x = to.whole};
-      job.first_row = step.begin;
-      return job.run(*job.plan(), name, [&] {
-        if (step.middle == step.begin) factor_with_aten(job);
-      });
+    if (step.route == &strided::factor::staged::kRoute) {
+      const SmallJob job(
+          routine_of<R>(),
+          {{R::A, from.whole}, {R::L, to.whole}, {R::Info, info}, {R::EarlierInfo, only_if(step.begin != 0, info)}},
+          nan_option | static_cast<int>(step.begin) << small::kFirstRowShift);
+      if (job.run(name)) return;
     }
+    if (step.action == strided::factor::Action::block)
+      return issue_block(step, to.whole, name,
+                         [&] { factor_with_aten(from.whole, to.whole, info, step.begin, check_nan); });
     solve_triangular_systems({.m = to.first, .b = from.below.mT(), .x = to.below.mT(), .conj = l.is_complex()},
                              "out panel");
     const Matrices panel = Matrices::of(to.below, "out");
@@ -77,16 +104,17 @@ void factor_blocks(const Tensor& a, const Tensor& l, const Tensor& info, bool ch
 
 // The gradient of l l^T, from the lower triangle of g, which is l's. They are real.
 void differentiate_blocks(const Tensor& l, const Tensor& g, const Tensor& da) {
-  Factoring job{.operation = Operation::cholesky_grad, .systems = {.m = l, .b = g, .x = da}};
-  for_each_step(job, "da", [&](const strided::factor::Step& step, const std::string& name) {
+  using R = small::CholeskyGrad;
+  for_each_step(Operation::cholesky_grad, l, "da", [&](const strided::factor::Step& step, const std::string& name) {
     const Blocks factor(l, step);
     const Blocks to(da, step);
     const Blocks from = step.end == l.size(-1) ? Blocks(g, step) : to;
     if (step.action == strided::factor::Action::block) {
-      job.systems = {.m = factor.whole, .b = from.whole, .x = to.whole};
-      const auto plan = job.plan();
-      job.run(*plan, name);
-      if (has_kernel(*plan) || step.middle != step.begin) return;
+      if (step.route == &strided::factor::staged::kRoute &&
+          SmallJob(routine_of<R>(), {{R::L, factor.whole}, {R::G, from.whole}, {R::DA, to.whole}}).run(name))
+        return;
+      issue_block(step, to.whole, name, [] {});
+      if (step.middle != step.begin) return;
       const Tensor product = torchops::matmul(factor.whole, from.whole.tril(), /*transpose_x=*/true).tril_();
       issue(da, [&](Stream /*stream*/) { to.whole.copy_(product).add_(product.tril_(-1).mT()).mul_(0.5); });
       for (const Tensor& side : {to.whole, to.whole.mT()})
@@ -102,16 +130,31 @@ void differentiate_blocks(const Tensor& l, const Tensor& g, const Tensor& da) {
   });
 }
 
+// There is nothing to gain where ATen would factor the matrices for us.
+Verdict cholesky_verdict(const CallSite& site, const Tensor& a) {
+  const Verdict verdict = system_verdict(site, a, a, /*left=*/true);
+  if (!verdict.is_taken()) return verdict;
+  if (is_one_lapack_call(site, a)) return kNothingToGain;
+  const auto plan = select(strided::factor::routes(), cholesky_problem(Operation::cholesky, a), site.target(a));
+  return plan->route == &strided::factor::vendor::kRoute ? kNothingToGain : verdict;
+}
+
 struct CholeskyGrad : Operator {
   static constexpr const char* name = "cholesky_grad";
   static constexpr const char* schema = "(Tensor out, Tensor out_grad, *, bool upper=False) -> Tensor";
 
   static Tensor kernel(const Tensor& out, const Tensor& g, bool upper) {
-    // Torch's complex gradient has a skew-Hermitian part, which only its own formula gives.
-    if (out.is_complex()) return stock(out, g, upper);
     check_square_result(name, out, g);
     Tensor da = empty_by_columns(out.sym_sizes(), out.options());
     if (!needs_plan(da)) return da;
+    // Torch's complex gradient has a skew-Hermitian part, which the blocked steps would lose.
+    if (out.is_complex()) {
+      using R = small::CholeskyGrad;
+      if (SmallJob(routine_of<R>(), {{R::L, as_lower(out, upper)}, {R::G, as_lower(g, upper)}, {R::DA, da}}).run("da"))
+        return da;
+      da.reset();
+      return with_strides(stock(out, g, upper), strides_by_columns(out.sym_sizes()));
+    }
     // It is symmetric, so it is written in the order in which the lower triangle of an upper factor's transpose lies.
     differentiate_blocks(transposed_if(upper, out), transposed_if(upper, g), transposed_if(upper, da));
     return da;
@@ -156,7 +199,7 @@ struct CholeskyEx : Operator {
   }
 
   static Verdict verdict(CallSite& site, const Tensor& a, bool /*upper*/, bool /*check_errors*/, bool /*check_nan*/) {
-    return factoring_verdict(site, Operation::cholesky, a, a);
+    return cholesky_verdict(site, a);
   }
   static auto from_linalg(const Tensor& a, bool upper, bool check_errors) {
     return std::tuple(a, upper, check_errors, false);
@@ -182,7 +225,7 @@ struct Cholesky : Operator {
   }
 
   static Verdict verdict(CallSite& site, const Tensor& a, bool /*upper*/, bool /*check_nan*/) {
-    return factoring_verdict(site, Operation::cholesky, a, a);
+    return cholesky_verdict(site, a);
   }
   static Tensor substitute(const CallSite& /*site*/, const Tensor& a, bool upper, bool check_nan) {
     return raising(name, a, upper, check_nan);

@@ -1,4 +1,6 @@
 // cholesky_solve and its gradient.
+#include "strided/linalg/small/routines/cholesky_solve.h"
+
 #include <ATen/ops/cat.h>
 #include <ATen/ops/cholesky_solve.h>
 #include <ATen/ops/empty.h>
@@ -10,10 +12,10 @@
 namespace torchops {
 namespace {
 
-// An upper factor is the adjoint of a lower one.
-Factoring solving(const Tensor& factor, bool upper, const Tensor& b, const Tensor& x) {
-  return {.operation = Operation::cholesky_solve,
-          .systems = {.m = transposed_if(upper, factor), .b = b, .x = x, .conj = upper && factor.is_complex()}};
+// The triangular solve's kernels are faster on a large factor, on one that is shared, and for few long columns.
+bool suits_one_kernel(const Tensor& factor, const Tensor& x) {
+  const int64_t n = factor.size(-1);
+  return n <= 16 || (n <= 32 && has_own_matrices(factor, x) && 4 * x.size(-1) >= n);
 }
 
 Tensor by_two_solves(const Tensor& b, const Tensor& factor, bool upper) {
@@ -31,9 +33,10 @@ struct CholeskySolve : Operator {
     check_alike(name, "b", b, "factor", factor);
     Tensor out = empty_by_columns(solution_sizes(name, factor, b.sym_sizes(), /*left=*/true), b.options());
     if (!needs_plan(out)) return out;
-    Factoring job = solving(factor, upper, b, out);
-    if (job.run_if(has_kernel, "out")) return out;
-    job = {};
+    using R = small::CholeskySolve;
+    if (suits_one_kernel(factor, out) &&
+        SmallJob(routine_of<R>(), {{R::L, as_lower(factor, upper)}, {R::B, b}, {R::X, out}}).run("out"))
+      return out;
     out.reset();
     return by_two_solves(b, factor, upper);
   }
@@ -84,16 +87,16 @@ struct CholeskySolveGrad : Operator {
 
   static Pair kernel(const Tensor& factor, const Tensor& out, const Tensor& g, bool upper, std::array<bool, 2> mask) {
     check_solution(name, factor, out, g);
-    if (!mask[1] || !needs_plan(g)) return stock(factor, out, g, upper, mask);
-    Tensor db = empty_by_columns(g.sym_sizes(), g.options());
-    Tensor da = at::empty_symint(factor.sym_sizes(), g.options());
-    Factoring job = solving(factor, upper, g, db);
-    job.systems.y = out;
-    job.systems.dm = transposed_if(upper, da);
-    job.triangular_gradient = factor_gradient_is_triangular();
-    if (job.run_if(is_fused, "db")) return {mask[0] ? db : Tensor(), da};
-    job = {};
-    db = da = Tensor();
+    if (mask[1] && needs_plan(g) && has_own_matrices(factor, g) && suits_one_kernel(factor, g)) {
+      using R = small::CholeskySolveGrad;
+      const Tensor db = mask[0] ? empty_by_columns(g.sym_sizes(), g.options()) : Tensor();
+      const Tensor da = at::empty_symint(factor.sym_sizes(), g.options());
+      const SmallJob job(
+          routine_of<R>(),
+          {{R::L, as_lower(factor, upper)}, {R::X, out}, {R::G, g}, {R::DB, db}, {R::DL, as_lower(da, upper)}},
+          factor_gradient_is_triangular() ? small::kTriangularGradient : 0);
+      if (mask[0] ? job.run("db", "da") : job.run("da")) return {db, da};
+    }
     return stock(factor, out, g, upper, mask);
   }
 

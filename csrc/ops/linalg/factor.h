@@ -1,18 +1,18 @@
-// What the factorisations share: their checks, and the planning and launching of one.
+// What the factorisations share: their checks, and pieces of their gradients.
 #pragma once
 
 #include <ATen/Context.h>
 
-#include "ops/linalg/substitute.h"
+#include "ops/linalg/small.h"
 #include "ops/linalg/triangular_solve.h"
 #include "ops/support/operator.h"
-#include "strided/linalg/factor/plan.h"
 
 namespace torchops {
 
-using strided::factor::Operation;
+// Requires a batch of matrices in single or double precision.
+void check_matrices(const char* op, const char* name, const Tensor& a);
 
-// Requires a batch of square matrices in single or double precision.
+// Requires them to be square too.
 void check_square(const char* op, const char* name, const Tensor& a);
 
 // Requires a result of that kind, and its gradient.
@@ -27,39 +27,26 @@ Tensor info_for(const Tensor& a);
 // Raises LinAlgError if a matrix failed. It waits for the device.
 void check_info(const Tensor& info, const char* name);
 
-// An operation on tensors, which are those of strided/linalg/factor/plan.h. `info` is defined if it gives that.
-struct Factoring {
-  Operation operation{};
-  Systems systems{};
-  Tensor info{};
-  int64_t first_row = 0;
-  bool triangular_gradient = false, transposed = false, check_nan = true;
-
-  strided::factor::Problem problem() const;
-  strided::factor::Route::Chosen plan() const {
-    return select(strided::factor::routes(), problem(), native_target_for(systems.x));
-  }
-
-  // Issues the plan's step under the name of this result. `otherwise` runs for a plan that has no kernel of ours.
-  void run(
-      const strided::factor::Plan& plan, const std::string& result, c10::function_ref<void()> otherwise = [] {}) const;
-
-  // Issues its step, and returns true, if its plan is of this kind.
-  bool run_if(bool (*suits)(const strided::factor::Plan&), const std::string& result) const {
-    const auto chosen = plan();
-    if (suits(*chosen)) run(*chosen, result);
-    return suits(*chosen);
-  }
-};
-
-inline bool is_fused(const strided::factor::Plan& plan) { return plan.fused; }
-inline bool has_kernel(const strided::factor::Plan& plan) {
-  return plan.route->role == strided::Role::baseline && plan.leading == 0;
+// Whether a has a matrix for each of x's, so that one kernel can form its gradient with no sum over the batch. Many
+// columns are better shared among several blocks.
+inline bool has_own_matrices(const Tensor& a, const Tensor& x) {
+  constexpr int64_t kMostFusedColumns = 128;
+  return x.size(-1) <= kMostFusedColumns && a.numel() / a.size(-1) == x.numel() / x.size(-1);
 }
 
-// The switch's verdict on an operation on these matrices. There is nothing to gain where ATen would factor them for us.
-Verdict factoring_verdict(const CallSite& site, Operation operation, const Tensor& a, const Tensor& b,
-                          bool left = true);
+// x A = b is A^H x^H = b^H.
+inline Tensor with_matrix_on_left(const Tensor& t, bool left) { return left ? t : t.mH(); }
+
+// An upper Cholesky factor is the adjoint of a lower one.
+inline Tensor as_lower(const Tensor& factor, bool upper) { return upper ? factor.mH() : factor; }
+
+// The first result of torchops::inv_ex, through the dispatcher.
+Tensor inverse_of(const Tensor& a);
+
+// For a factorisation by itself: on the CPU, with no gradient to compute, torch has nothing that we could leave out.
+inline bool is_one_lapack_call(const CallSite& site, const Tensor& a) {
+  return !site.target(a).cuda && !site.differentiates(a);
+}
 
 // Neither TF32 nor autocast reaches the products within a factorisation.
 struct FullPrecision {

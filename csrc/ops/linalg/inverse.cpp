@@ -1,9 +1,11 @@
 // inv, inv_ex and their gradient.
 #include <ATen/ops/empty.h>
+#include <ATen/ops/eye.h>
 #include <ATen/ops/linalg_inv_ex.h>
 
 #include "ops/linalg/factor.h"
 #include "ops/products/product.h"
+#include "strided/linalg/small/routines/solve.h"
 
 namespace torchops {
 namespace {
@@ -17,9 +19,11 @@ struct InverseGrad : Operator {
     check_square_result(name, out, g);
     Tensor da = at::empty_symint(out.sym_sizes(), out.options());
     if (!needs_plan(da)) return da;
-    const Factoring job{.operation = Operation::inverse_grad,
-                        .systems = {.m = out.mT(), .b = g, .x = da, .conj = out.is_complex()}};
-    if (job.run_if(has_kernel, "da")) return da;
+    // Larger products are the tensor cores' work.
+    constexpr int64_t kMostFusedOrder = 64;
+    using R = small::InverseGrad;
+    if (out.size(-1) <= kMostFusedOrder && SmallJob(routine_of<R>(), {{R::X, out}, {R::G, g}, {R::DA, da}}).run("da"))
+      return da;
     const FullPrecision guard;
     const Tensor half = torchops::matmul(g, out.mH());
     contract(Matrices::of(out, "out").adjoint(), Matrices::of(half, "out_grad"), Matrices::of(da, "da"), {.alpha = -1});
@@ -33,6 +37,18 @@ struct InverseGrad : Operator {
   }
 };
 
+// Where a matrix and its inverse do not fit in a block together, several blocks each solve for some of the columns.
+bool invert(const Tensor& a, const Tensor& out, const Tensor& info) {
+  using R = small::Inverse;
+  using S = small::Solve;
+  if (SmallJob(routine_of<R>(), {{R::A, a}, {R::X, out}, {R::Info, info}}).run("out")) return true;
+  const auto solving = [&](const Tensor& b) {
+    return SmallJob(routine_of<S>(), {{S::A, a}, {S::B, b}, {S::X, out}, {S::Info, info}});
+  };
+  const SmallJob trial = solving(out);
+  return (trial.has_kernel() ? solving(at::eye(a.size(-1), a.options())) : trial).run_or_record("out");
+}
+
 struct InverseEx : Operator {
   static constexpr const char* name = "inv_ex";
   static constexpr const char* schema = "(Tensor a, *, bool check_errors=False) -> (Tensor inverse, Tensor info)";
@@ -43,8 +59,7 @@ struct InverseEx : Operator {
     Tensor info = info_for(a);
     Tensor out = empty_by_columns(a.sym_sizes(), a.options());
     if (!needs_plan(out)) return {out, info};
-    const Factoring job{.operation = Operation::inverse, .systems = {.m = a, .x = out}, .info = info};
-    job.run(*job.plan(), "out", [&] { at::linalg_inv_ex_out(out, info, a); });
+    if (!invert(a, out, info)) at::linalg_inv_ex_out(out, info, a);
     if (check_errors && !a.is_meta()) check_info(info, "linalg.inv_ex");
     return {out, info};
   }
@@ -57,7 +72,8 @@ struct InverseEx : Operator {
   static Tensor backward(const Backprop& back, const Tensor& out) { return call<InverseGrad>(out, back[0]); }
 
   static Verdict verdict(CallSite& site, const Tensor& a, bool /*check_errors*/) {
-    return factoring_verdict(site, Operation::inverse, a, a);
+    const Verdict verdict = system_verdict(site, a, a, /*left=*/true);
+    return !verdict.is_taken() || has_small_kernel(site, routine_of<small::Solve>(), a, a) ? verdict : kNothingToGain;
   }
   // linalg.inv and torch.inverse call it.
   static std::vector<Rule> replaces() { return {rule<InverseEx>("inv", "linalg_inv_ex", Keys::both)}; }
@@ -78,6 +94,8 @@ struct Inverse : Operator {
 };
 
 }  // namespace
+
+Tensor inverse_of(const Tensor& a) { return std::get<0>(call<InverseEx>(a, false)); }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) { define<InverseEx, Inverse, InverseGrad>(library); }
 

@@ -1,4 +1,6 @@
 // solve, solve_ex and their gradient.
+#include "strided/linalg/small/routines/solve.h"
+
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/linalg_solve_ex.h>
@@ -42,13 +44,11 @@ struct SolveEx : Operator {
       info.copy_(status);
     };
     if (needs_plan(out)) {
-      const Factoring job{.operation = Operation::solve,
-                          .systems = {.m = transposed_if(!left, a),
-                                      .b = as_columns(b, vectors, left),
-                                      .x = as_columns(out, vectors, left)},
-                          .info = info,
-                          .transposed = !left};
-      job.run(*job.plan(), "out", with_aten);
+      using R = small::Solve;
+      const auto sides = [&](const Tensor& t) { return vectors ? t.unsqueeze(-1) : with_matrix_on_left(t, left); };
+      const SmallJob job(routine_of<R>(), {{R::A, a}, {R::B, sides(b)}, {R::X, sides(out)}, {R::Info, info}},
+                         left ? 0 : small::kAdjointSystem);
+      if (!job.run_or_record("out")) with_aten();
     } else {
       // With no right-hand side, the matrices still have their info.
       issue(a, with_aten);
@@ -71,7 +71,10 @@ struct SolveEx : Operator {
     const bool vectors = are_vectors(a, b);
     if (vectors && !left) return kInvalid;
     if (site.peer == Peer::inductor && (site.differentiates(a) || site.differentiates(b))) site.keep(a, {});
-    return factoring_verdict(site, Operation::solve, a, vectors ? b.unsqueeze(-1) : b, left);
+    const Verdict verdict = system_verdict(site, a, vectors ? b.unsqueeze(-1) : b, left);
+    return !verdict.is_taken() || has_small_kernel(site, routine_of<small::Solve>(), a, as_columns(b, vectors, left))
+               ? verdict
+               : kNothingToGain;
   }
   static Pair substitute(const CallSite& /*site*/, const Tensor& a, const Tensor& b, bool left, bool check_errors) {
     return call<SolveEx>(any_tensor(is_differentiated, a, b) ? snapshot(a) : a, b, left, check_errors);
@@ -95,12 +98,12 @@ struct SolveGrad : Operator {
 
   static Pair kernel(const Tensor& a, const Tensor& out, const Tensor& g, std::array<bool, 2> mask, bool by_columns) {
     check_solution(name, a, out, g);
-    if (mask[0] && needs_plan(g)) {
+    if (mask[0] && needs_plan(g) && has_own_matrices(a, g)) {
+      using R = small::SolveGrad;
       const Tensor da = transposed_if(by_columns, at::empty_symint(a.sym_sizes(), g.options()));
-      const Tensor db = empty_by_columns(g.sym_sizes(), g.options());
-      const Factoring job{.operation = Operation::solve,
-                          .systems = {.m = a.mT(), .b = g, .x = db, .y = out, .dm = da, .conj = a.is_complex()}};
-      if (job.run_if(is_fused, "db")) return {da, only_if(mask[1], db)};
+      const Tensor db = mask[1] ? empty_by_columns(g.sym_sizes(), g.options()) : Tensor();
+      const SmallJob job(routine_of<R>(), {{R::A, a}, {R::X, out}, {R::G, g}, {R::DB, db}, {R::DA, da}});
+      if (mask[1] ? job.run("db", "da") : job.run("da")) return {da, db};
     }
     return stock(a, out, g, mask, by_columns);
   }

@@ -236,15 +236,18 @@ SizeVector solution_sizes(const char* op, const Tensor& a, Sizes bs, bool left) 
   return *std::move(sizes);
 }
 
-Tensor triangular_solve(const Tensor& a, const Tensor& b, bool upper, bool transpose, bool left) {
-  return call<TriangularSolve>(a, b, upper, transpose, /*unitriangular=*/false, left);
+Tensor triangular_solve(const Tensor& a, const Tensor& b, bool upper, bool transpose, bool left, bool unit) {
+  return call<TriangularSolve>(a, b, upper, transpose, unit, left);
 }
 
 Verdict system_verdict(const CallSite& site, const Tensor& a, const Tensor& b, bool left) {
   if (a.dim() < 2 || b.dim() < 2 || a.dtype() != b.dtype() || a.element_size() == 2) return kInvalid;
   const bool fits = a.size(-1) == a.size(-2) && a.size(-1) == b.size(left ? -2 : -1) &&
                     broadcast_sizes(a.sym_sizes().slice(0, a.dim() - 2), b.sym_sizes().slice(0, b.dim() - 2));
-  if (!fits) return kInvalid;
+  return fits ? weigh_against_library(site, a, b) : kInvalid;
+}
+
+Verdict weigh_against_library(const CallSite& site, const Tensor& a, const Tensor& b) {
   // Torch's libraries work in place, so it copies the operands and lists their addresses first. Inductor reaches them
   // through the dispatcher, as it does us.
   constexpr int kStockPasses = 3;

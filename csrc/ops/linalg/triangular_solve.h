@@ -12,7 +12,11 @@ SizeVector solution_sizes(const char* op, const at::Tensor& a, Sizes b_sizes, bo
 // The switch's verdict on a system that our kernels solve or factor, with matrices `a` and right-hand sides `b`.
 Verdict system_verdict(const CallSite& site, const Tensor& a, const Tensor& b, bool left);
 
+// The same for a call that is known to be valid.
+Verdict weigh_against_library(const CallSite& site, const Tensor& a, const Tensor& b);
+
 // torchops::triangular_solve, through the dispatcher.
-at::Tensor triangular_solve(const at::Tensor& a, const at::Tensor& b, bool upper, bool transpose, bool left = true);
+at::Tensor triangular_solve(const at::Tensor& a, const at::Tensor& b, bool upper, bool transpose, bool left = true,
+                            bool unit = false);
 
 }  // namespace torchops

@@ -7,6 +7,7 @@
 #include "strided/gemm/fused/plan.h"
 #include "strided/gemm/routes.h"
 #include "strided/linalg/factor/plan.h"
+#include "strided/linalg/small/plan.h"
 #include "strided/linalg/trsm/gradient/plan.h"
 #include "strided/linalg/trsm/plan.h"
 #include "strided/loss/cross_entropy.h"
@@ -36,6 +37,7 @@ std::vector<RouteSetting> list_settings() {
   add("solve", trsm::routes());
   add("solve_grad", trsm::gradient::routes());
   add("factor", factor::routes());
+  add("small", small::routes());
   add("matmul_max", gemm::argmax::routes());
   add("matmul_max_grad", gemm::argmax::gradient_routes());
   add("loss", loss::routes());

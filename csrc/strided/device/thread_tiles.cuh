@@ -11,7 +11,7 @@ namespace strided {
 template <int kTile, class W, class Count, class Emit>
 STRIDED_INLINE void multiply_thread_tiles(const W* left, Steps left_steps, const W* right, Steps right_steps,
                                           const Portion& result, int terms, const Count& down, const Count& across,
-                                          Emit emit, bool conj_right = false) {
+                                          Emit emit) {
   const int row_gap = down.value, column_gap = across.value;
 #pragma unroll 1
   for (int thread_tile = threadIdx.x; thread_tile < result.items * row_gap * column_gap; thread_tile += blockDim.x) {
@@ -31,7 +31,7 @@ STRIDED_INLINE void multiply_thread_tiles(const W* left, Steps left_steps, const
 #pragma unroll
       for (int t = 0; t < kTile; ++t) {
         a[t] = rows[t][k * left_steps.column_step];
-        b[t] = conj_if(conj_right, columns[t][k * right_steps.row_step]);
+        b[t] = columns[t][k * right_steps.row_step];
       }
 #pragma unroll
       for (int i = 0; i < kTile * kTile; ++i) add_product(sums[i / kTile][i % kTile], a[i / kTile], b[i % kTile]);

@@ -13,6 +13,7 @@ enum class Action : uint8_t {
 struct Step {
   Action action;
   int64_t begin, middle, end;
+  const Route* route = nullptr;  // of a block
 };
 
 // The factorisation goes from the first row down, and its gradient from the last row up.

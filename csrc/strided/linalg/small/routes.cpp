@@ -10,8 +10,6 @@ constexpr int64_t kMaxOrder = 128;
 // A tall matrix may be this long, if it fits.
 constexpr int64_t kMaxLength = 4096;
 constexpr int64_t kMaxSubwarpOrder = 32;
-// Up to here LAPACK's time is mostly that of the call.
-constexpr int64_t kMaxHostOrder = 16;
 
 // Sized so that several blocks share a multiprocessor, and some load while others compute.
 constexpr int64_t kBlockBytes = int64_t{28} * 1024;
@@ -78,13 +76,18 @@ int64_t items_per_processor(const Plan& plan, const Target& target) {
   return ceil_div(count(plan.core.batch) * ceil_div(plan.core.sides, plan.piece), target.processors);
 }
 
+// The least order of the thread tier that holds the matrices, or 0.
+int thread_order_for(const Problem& p) {
+  for (const int order : thread_orders(is_complex(p.dtype))) {
+    if (order >= p.order()) return has_thread_tier(p.routine->traits, order, size_of(p.dtype)) ? order : 0;
+  }
+  return 0;
+}
+
 std::optional<Plan> plan_thread(const Request& request) {
-  const Problem& p = request.problem;
-  const auto orders = thread_orders(is_complex(p.dtype));
-  const auto* order = std::find_if(orders.begin(), orders.end(), [&](int n) { return n >= p.order(); });
-  if (!request.target.cuda || order == orders.end() || !has_thread_tier(p.routine->traits, *order, size_of(p.dtype)))
-    return std::nullopt;
-  std::optional<Plan> plan = begin_plan(request, *order, kBlockBytes / 32);
+  const int order = thread_order_for(request.problem);
+  std::optional<Plan> plan =
+      request.target.cuda && order != 0 ? begin_plan(request, order, kBlockBytes / 32) : std::nullopt;
   if (!plan) return plan;
   // Fewer items than a warp fit only where the right-hand sides are many, and a team shares those out.
   if (!request.forced && staged_bytes(*plan, 32) > 2 * kBlockBytes) return std::nullopt;
@@ -134,13 +137,12 @@ std::optional<Plan> plan_block(const Request& request) { return plan_team(reques
 
 std::optional<Plan> plan_loops(const Request& request) {
   const Problem& p = request.problem;
-  if (request.target.cuda || (!request.forced && p.order() > kMaxHostOrder)) return std::nullopt;
-  const bool in_registers =
-      p.order() <= kHostThreadOrder && has_thread_tier(p.routine->traits, kHostThreadOrder, size_of(p.dtype));
-  std::optional<Plan> plan = begin_plan(request, in_registers ? kHostThreadOrder : 0, kBlockBytes);
+  const bool is_tiny = p.order() <= kHostThreadOrder && !is_complex(p.dtype) && p.routine->traits.thread_bytes != 0;
+  if (request.target.cuda || (!request.forced && !is_tiny)) return std::nullopt;
+  std::optional<Plan> plan = begin_plan(request, is_tiny ? std::max(static_cast<int>(p.order()), 2) : 0, kBlockBytes);
   if (!plan || staged_bytes(*plan, 1) > request.target.shared_bytes) return std::nullopt;
   // A block stays in the first level of cache.
-  while (plan->items < count(p.batch) && plan->items < 32 &&
+  while (plan->items < count(p.batch) && plan->items < 128 &&
          staged_bytes(*plan, int64_t{2} * plan->items) <= kBlockBytes)
     plan->items *= 2;
   return plan;

@@ -66,12 +66,13 @@ constexpr std::array<int, 6> thread_orders(bool complex) {
   return complex ? std::array<int, 6>{2, 4} : std::array<int, 6>{2, 3, 4, 6, 8};
 }
 
-// The host compiles the thread tier for this order alone.
-constexpr int kHostThreadOrder = 4;
-
 constexpr bool has_thread_tier(const Traits& traits, int order, int64_t element_bytes) {
   return order != 0 && element_bytes * order * order <= traits.thread_bytes;
 }
+
+// The host compiles the thread tier for real matrices of orders 2 to 4. On others, LAPACK's vector code makes up for
+// the cost of its call.
+constexpr int kHostThreadOrder = 4;
 
 struct Launch;
 

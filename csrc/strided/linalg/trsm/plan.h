@@ -23,6 +23,7 @@ struct Plan : Choice<Route> {
   ROUTE(vendor)                    \
   ROUTE(trsv)                      \
   ROUTE(grid_stride)               \
+  ROUTE(tiles)                     \
   ROUTE(subwarp)                   \
   ROUTE(lanes)                     \
   ROUTE(threads)                   \

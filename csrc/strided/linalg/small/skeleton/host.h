@@ -12,45 +12,34 @@ namespace strided::small {
 template <class R>
 void enqueue(const Launch& launch, Stream stream);
 
-struct HostMachine {
-  template <class U>
-  void fetch(U* near, const U* far) const {
-    // A complex tensor may be aligned only as its parts are.
-    memcpy(near, static_cast<const void*>(far), sizeof(U));
-  }
-
-  template <class U>
-  void store(const U* near, U* far) const {
-    memcpy(static_cast<void*>(far), near, sizeof(U));
-  }
-
-  // The same bytes are moved as units and used as numbers, so the compiler must not reorder across these.
-  void barrier() const { asm volatile("" ::: "memory"); }
-  void finish_fetches() const { barrier(); }
-};
+// Stages each block, and calls `compute` on it. The routines share this code.
+void stage_on_host(const Launch& launch, int64_t begin, int64_t end, void (*compute)(const Share&));
 
 template <class R, class T, int kOrder>
-void run_blocks(const Launch& launch, int64_t begin, int64_t end) {
-  std::vector<Unit<kVectorBytes>> memory(launch.shared_bytes / kVectorBytes);
-  for (int64_t block = begin; block < end; ++block) {
-    const Share share(launch, reinterpret_cast<char*>(memory.data()), static_cast<unsigned>(block), 0);
-    run_block<T>(share, HostMachine{}, [&] {
-      for (int item = 0; item < share.items; ++item) {
-        Tier<R, T, kOrder, Solo> team({}, launch, share.shared, item);
-        R::run(team);
-      }
-    });
+void compute_items(const Share& share) {
+  for (int item = 0; item < share.items; ++item) {
+    Tier<R, T, kOrder, Solo> team({}, share.launch, share.shared, item);
+    R::run(team);
   }
+}
+
+// The larger tiers run here only when they are forced to, as in a test, so little time is spent optimising them.
+template <class R, class T>
+[[gnu::cold, gnu::flatten]] void compute_in_tiles(const Share& share) {
+  compute_items<R, T, 0>(share);
 }
 
 template <class R>
 void run_on_host(const Launch& launch, int64_t begin, int64_t end) {
   dispatch_value(launch.dtype, [&](auto zero) {
     using T = decltype(zero);
-    if constexpr (has_thread_tier(R::kTraits, kHostThreadOrder, sizeof(T))) {
-      if (launch.thread_order != 0) return run_blocks<R, T, kHostThreadOrder>(launch, begin, end);
+    auto* compute = compute_in_tiles<R, T>;
+    if constexpr (!kIsComplex<T> && R::kTraits.thread_bytes != 0) {
+      static_assert(kHostThreadOrder == 4);
+      compute = std::array{compute, compute, compute_items<R, T, 2>, compute_items<R, T, 3>, compute_items<R, T, 4>}.at(
+          launch.thread_order);
     }
-    run_blocks<R, T, 0>(launch, begin, end);
+    stage_on_host(launch, begin, end, compute);
   });
 }
 

@@ -1,7 +1,7 @@
 // The threads route. A block stages several small systems, or some columns of one, and a thread solves a column,
 // 16 rows at a time in registers. In a backward pass the block goes on to form the matrices' gradients.
-#include "strided/linalg/tiles.cuh"
 #include "strided/linalg/trsm/routes/threads/plan.h"
+#include "strided/linalg/trsm/routes/threads/substitute.cuh"
 
 namespace strided::trsm::threads {
 namespace {
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) threads_kernel(const __grid_constant
     __syncthreads();
   }
 
-  using Tile = linalg::Tile<T>;
+  using Tile = threads::Tile<T>;
   const auto downwards = [&](const Tile& tile) { return p.upper ? tile.upside_down(n) : tile; };
   const Tile lower = p.upper ? Tile{m, p.m}.reversed(n) : Tile{m, p.m};
   const Tile known = downwards({b, p.b}), unknown = downwards({x, p.x});
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads) threads_kernel(const __grid_constant
   for (int job = threadIdx.x; job < items * sides.columns; job += kThreads) {
     int item = job;
     const int column = p.columns.divmod(item);
-    linalg::substitute<kPanel, kLong>(
+    substitute<kPanel, kLong>(
         lower, p.conj, n, unknown, item, column, [&](int i) { return known(item, i, column); }, over);
   }
   __syncthreads();
