@@ -70,6 +70,7 @@ SOLVES = [
     ((701, 3, 3), (701, 3, 1)),
     ((19, 16, 16), (19, 16, 16)),
     ((2200, 9, 9), (2200, 9, 5)),
+    ((1100, 21, 21), (1100, 21, 9)),
     ((2, 27, 27), (2, 27, 700)),
     ((10, 27, 27), (10, 27, 700)),
     ((13, 7, 7), (13, 7, 701)),
@@ -110,7 +111,8 @@ def _problems(family: str) -> Iterator[w.Workload]:
         for (a, b), dtype in itertools.product(SCORED, (w.BF16, torch.float16, w.F32)):
             yield w.best_match(f"{dtype} best of {a} and {b}", a, b, dtype)
     if family == "loss":
-        yield from (w.token_loss(f"loss of {sizes}", *sizes) for sizes in LOSSES)
+        # In a half type, the rounding of the logits would outweigh a wrong element.
+        yield from (w.token_loss(f"{t} loss of {n}", *n, t) for n, t in itertools.product(LOSSES, (w.F32, w.F64)))
     if family == "factor":
         for (batch, n), dtype in itertools.product(FACTORED, WIDE):
             yield w.cholesky(f"cholesky {dtype} {batch} of order {n}", batch, n, dtype)

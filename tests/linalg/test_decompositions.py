@@ -45,6 +45,11 @@ def eps(dtype):
     return torch.finfo(dtype).eps
 
 
+def det_roundings(n):
+    """The relative errors of n pivots add up, and each has been rounded up to n times, in no one direction."""
+    return max(40, n)
+
+
 def rectangle(batch, m, n, dtype, device):
     """Its diagonal is large and of either sign, so rounding changes no pivot and no reflection."""
     signs = torch.randint(2, (*batch, 1, n), device=device) * 2 - 1
@@ -61,8 +66,8 @@ def test_determinants(tier, batch, n, dtype, layout, grad_layout):
         sign, logabsdet = space.slogdet(t)
         return sign * (2 + logabsdet)
 
-    check(torchops.det, linalg.det, [a], grad_layout)
-    check(partial(polar, torchops), partial(polar, linalg), [a], grad_layout)
+    check(torchops.det, linalg.det, [a], grad_layout, det_roundings(n))
+    check(partial(polar, torchops), partial(polar, linalg), [a], grad_layout, det_roundings(n))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
@@ -103,6 +108,13 @@ def test_lu_solve(tier, batch, n, c, dtype, left, adjoint, layout, data):
         return space.lu_solve(factors, pivots.to(sides.device), sides, left=left, adjoint=adjoint)
 
     check(partial(solve, torchops), partial(solve, linalg), [LAYOUTS[data.draw(keeping)](lu), b], data.draw(any_layout))
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(8, 300, 6), (8, 6, 300)])
+def test_lu_factor_of_long_matrices(own_code, shape, dtype):
+    a = rectangle(shape[:1], *shape[1:], dtype, own_code)[:, torch.randperm(shape[1])]
+    check(lambda t: torchops.lu_factor(t).LU, lambda t: linalg.lu_factor(t.cpu()).LU.to(t.device), [a])
 
 
 @pytest.mark.parametrize("n", [3, 12])
@@ -156,7 +168,7 @@ def test_qr(tier, batch, n, more, tall, dtype, layout, grad_layout, used):
 
 @every_dtype
 @pytest.mark.parametrize("mode", ["reduced", "complete", "r"])
-@pytest.mark.parametrize("shape", [(3, 2), (2, 2, 3), (2, 9, 4), (5, 20), (300, 5), (2, 3, 0), (2, 0, 3), (0, 3, 3)])
+@pytest.mark.parametrize("shape", [(3, 2), (2, 2, 3), (2, 9, 4), (5, 20), (8, 300, 5), (2, 3, 0), (2, 0, 3), (0, 3, 3)])
 def test_qr_has_torchs_shapes_and_strides(own_code, shape, mode, dtype):
     a = rectangle(shape[:-2], *shape[-2:], dtype, own_code)
     got, want = torchops.qr(a, mode), linalg.qr(a.cpu(), mode)
@@ -261,7 +273,8 @@ def test_the_gradient_of_det_is_the_cofactors_at_any_rank(tier, n, dtype):
 @some
 @given(batches, st.sampled_from([1, 2, 3, 4, 5, 9, 16, 17, 32]), dtypes, keeping, any_layout)
 def test_matrix_exp(tier, batch, n, dtype, layout, grad_layout):
-    a = LAYOUTS[layout](make((*batch, n, n), dtype, tier) / (2 * n**0.5))
+    # Each squaring doubles the error, the oracle's too, so the norm is near 1 here. The next test has large ones.
+    a = LAYOUTS[layout](make((*batch, n, n), dtype, tier) / n)
     check(torchops.matrix_exp, lambda t: linalg.matrix_exp(t.contiguous()), [a], grad_layout)
 
 
@@ -321,7 +334,7 @@ def test_errors_are_near_lapacks_at_any_condition(own_code, n, condition, dtype)
 @pytest.mark.parametrize(("batch", "n"), [(1501, 2), (1500, 3), (700, 6), (500, 12), (300, 20), (3, 110), (2, 128)])
 def test_many_or_large_matrices(device, batch, n, dtype):
     a, b = general((batch,), n, dtype, device), make((batch, n, 3), dtype, device)
-    check(torchops.det, linalg.det, [a])
+    check(torchops.det, linalg.det, [a], roundings=det_roundings(n))
     check(torchops.inv, linalg.inv, [a])
     check(torchops.solve, linalg.solve, [a, b])
     check(lambda t: torchops.lu_factor(t).LU, lambda t: linalg.lu_factor(t).LU, [a])

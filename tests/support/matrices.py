@@ -25,7 +25,7 @@ def general(batch, n, dtype, device):
     return a[..., torch.randperm(n), :]
 
 
-def check(ours, stock, inputs, grad_layout="contiguous"):
+def check(ours, stock, inputs, grad_layout="contiguous", roundings=40):
     """Every element, to a few roundings of the largest. The result lies as torch's does."""
     theirs = stock(*inputs)
     grad = make(theirs.shape, theirs.dtype, theirs.device, grad_layout)
@@ -35,7 +35,7 @@ def check(ours, stock, inputs, grad_layout="contiguous"):
     assert long_strides(got[0]) == long_strides(theirs)
     for result, expected in zip(got, want, strict=True):
         assert result.dtype == theirs.dtype
-        bound = 40 * torch.finfo(result.dtype).eps * max(1, expected.abs().max())
+        bound = roundings * torch.finfo(result.dtype).eps * max(1, expected.abs().max())
         torch.testing.assert_close(exact(result), expected, rtol=0, atol=bound)
     torch.testing.assert_close(list(inputs), before, rtol=0, atol=0, equal_nan=True)
 

@@ -67,7 +67,7 @@ void issue_block(const strided::factor::Step& step, const Tensor& block, const s
 void factor_with_aten(const Tensor& a, const Tensor& l, const Tensor& info, int64_t first_row, bool check_nan) {
   auto [block, failed] = at::linalg_cholesky_ex(a);
   if (check_nan) {
-    // cuSOLVER reports no failure at a NaN.
+    // cuSOLVER may report no failure at a NaN.
     const auto [broken, place] = block.diagonal(0, -2, -1).isnan().max(-1);
     failed = at::where(broken & (failed.eq(0) | place.lt(failed)), place + 1, failed);
   }
@@ -78,8 +78,7 @@ void factor_with_aten(const Tensor& a, const Tensor& l, const Tensor& info, int6
 // l l^H = a, for views whose lower triangles count.
 void factor_blocks(const Tensor& a, const Tensor& l, const Tensor& info, bool check_nan) {
   using R = small::Cholesky;
-  // LAPACK always fails at a NaN.
-  const int nan_option = check_nan || a.is_cpu() ? 0 : small::kPassesNan;
+  const int nan_option = check_nan ? 0 : small::kPassesNan;
   for_each_step(Operation::cholesky, a, "out", [&](const strided::factor::Step& step, const std::string& name) {
     // Past the first rows, an update has already moved the matrix into the factor's place.
     const Blocks to(l, step);
@@ -170,7 +169,8 @@ struct CholeskyGrad : Operator {
   }
 };
 
-// Without `check_nan`, a matrix that holds NaN gives NaN and does not fail, as with torch on a GPU.
+// Without `check_nan`, a matrix that holds NaN fails only where it does in torch: on the CPU, and on a GPU if it is a
+// single lower factor. Otherwise cuSOLVER gives NaN and reports success.
 struct CholeskyEx : Operator {
   static constexpr const char* name = "cholesky_ex";
   static constexpr const char* schema =
@@ -182,6 +182,7 @@ struct CholeskyEx : Operator {
     const Tensor info = info_for(a);
     const Tensor out = empty_by_columns(a.sym_sizes(), a.options());
     if (!needs_plan(out)) return {out, info};
+    check_nan = check_nan || a.is_cpu() || (info.numel() == 1 && !upper);
     factor_blocks(transposed_if(upper, a), transposed_if(upper, out), info, check_nan);
     if (check_errors && !a.is_meta()) check_info(info, "linalg.cholesky_ex");
     return {out, info};

@@ -9,6 +9,7 @@ namespace {
 constexpr int64_t kMaxOrder = 128;
 // A tall matrix may be this long, if it fits.
 constexpr int64_t kMaxLength = 4096;
+constexpr int64_t kLeastLongMatrices = 8;
 constexpr int64_t kMaxSubwarpOrder = 32;
 
 // Sized so that several blocks share a multiprocessor, and some load while others compute.
@@ -109,6 +110,8 @@ std::optional<Plan> plan_team(const Request& request, int least_lanes, int most_
   std::optional<Plan> plan = target.cuda ? begin_plan(request, 0, kBlockBytes / 2) : std::nullopt;
   if (!plan) return plan;
   const Problem& p = plan->core;
+  // A library spreads one long matrix over the GPU, which is better unless it has many to loop over.
+  if (!request.forced && p.order() > kMaxOrder && count(p.batch) < kLeastLongMatrices) return std::nullopt;
   // Each piece reads or factors the matrix again, which is free only while there are multiprocessors to spare.
   if (!request.forced && p.n > kMaxSubwarpOrder && p.sides > 4 * p.n && items_per_processor(*plan, target) > 2)
     return std::nullopt;
@@ -117,7 +120,10 @@ std::optional<Plan> plan_team(const Request& request, int least_lanes, int most_
   const int64_t fitting = std::max<int64_t>(target.shared_bytes / (staged_bytes(*plan, 1) - kExchangeBytes), 1);
   const int64_t resident = std::min(fitting, items_per_processor(*plan, target));
   const int64_t for_rows = std::min<int64_t>(ceil_div(p.m, kPanelRowsPerLane), 32);
-  const int64_t wanted = next_power_of_two(std::max(for_rows, std::min(kBusyThreads / resident, std::max(tiles, p.m))));
+  // If all of the matrices fit at once, none is waiting for the room, and more lanes of a warp only finish them sooner.
+  const int64_t busy =
+      std::max(kBusyThreads / resident, resident < fitting ? std::min<int64_t>(2 * kBusyThreads / resident, 32) : 0);
+  const int64_t wanted = next_power_of_two(std::max(for_rows, std::min(busy, std::max(tiles, p.m))));
   if (!request.forced && wanted > most_lanes && most_lanes < kMaxTeamThreads) return std::nullopt;
   plan->lanes = static_cast<int>(std::clamp<int64_t>(wanted, least_lanes, most_lanes));
   plan->threads = std::max(plan->lanes, 32);

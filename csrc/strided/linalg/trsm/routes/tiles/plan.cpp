@@ -14,7 +14,17 @@ struct Plan : trsm::Plan {
   small::Route::Chosen launch;
 };
 
-bool wins(const System& /*s*/, const Target& /*target*/) { return false; }
+// Tiles need many right-hand sides to share among a team, and many systems to hide their chains of steps. Larger
+// systems leave room for too few of those, and `panels`, which streams the matrix, does better.
+bool wins(const System& s, const Target& target) {
+  const int64_t n = s.order();
+  const int64_t columns = count(s.columns);
+  const bool in_range = n > 8 && n <= (size_of(s.dtype) == 4 ? 40 : 24) && !is_complex(s.dtype);
+  // From order 17 to 24, a lane to each row leaves much of a warp idle.
+  const int64_t least_columns = n > 16 && n <= 24 ? 8 : 32;
+  return in_range && s.columns.size() == 1 && columns >= least_columns && columns <= kMostFusedColumns &&
+         count(s.batch) >= int64_t{8} * target.processors;
+}
 
 small::Problem as_small(const System& s, bool fused) {
   small::Problem p;
