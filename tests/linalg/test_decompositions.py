@@ -270,12 +270,19 @@ def test_the_gradient_of_det_is_the_cofactors_at_any_rank(tier, n, dtype):
     assert ((got - want).abs() <= 1e-11 * want.abs().amax((1, 2), True).clamp_min(1)).all()
 
 
+def taylor_series(a):
+    """The definition, for norms up to about 3. Torch's own gradient errs by more than we do in float64."""
+    total = identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+    for k in range(30, 0, -1):
+        total = identity + a @ total / k
+    return total.contiguous()
+
+
 @some
 @given(batches, st.sampled_from([1, 2, 3, 4, 5, 9, 16, 17, 32]), dtypes, keeping, any_layout)
 def test_matrix_exp(tier, batch, n, dtype, layout, grad_layout):
-    # Each squaring doubles the error, the oracle's too, so the norm is near 1 here. The next test has large ones.
-    a = LAYOUTS[layout](make((*batch, n, n), dtype, tier) / n)
-    check(torchops.matrix_exp, lambda t: linalg.matrix_exp(t.contiguous()), [a], grad_layout)
+    a = LAYOUTS[layout](make((*batch, n, n), dtype, tier) / (2 * n**0.5))
+    check(torchops.matrix_exp, taylor_series, [a], grad_layout)
 
 
 @every_dtype

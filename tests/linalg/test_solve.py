@@ -148,6 +148,16 @@ def test_systems_that_several_blocks_share(dtype):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128], ids=str)
+def test_systems_in_tiles(dtype):
+    layouts = itertools.cycle(LAYOUTS)
+    problems = [((70,), (70,), 21, 9), ((3,), (3,), 36, 72), ((2, 1), (3,), 12, 33), ((5,), (), 9, 300), ((), (), 1, 1)]
+    with torchops.routes("solve.tiles"):
+        for problem, variant in itertools.product(problems, VARIANTS):
+            check(*problem, dtype, "cuda", variant, [next(layouts) for _ in range(3)])
+
+
+@pytest.mark.cuda
 @pytest.mark.large
 @pytest.mark.parametrize("upper", [False, True])
 def test_one_vector_in_more_blocks_than_run_at_once(upper):
@@ -214,7 +224,8 @@ def test_bad_input_is_named(shapes, message):
     [
         ((10**6, 3, 3), (10**6, 3, 1), "threads threads threads", "batch=1000000 order=3 columns=1"),
         ((10**4, 32, 32), (10**4, 32, 1), "lanes lanes lanes", "batch=10000 order=32 columns=1"),
-        ((10**4, 24, 24), (10**4, 24, 8), "lanes lanes lanes", "batch=10000 order=24 columns=8"),
+        ((10**4, 28, 28), (10**4, 28, 8), "lanes lanes lanes", "batch=10000 order=28 columns=8"),
+        ((10**4, 24, 24), (10**4, 24, 8), "tiles tiles tiles", "batch=10000 order=24 columns=8"),
         ((4, 24, 24), (4, 24, 8), "panels panels outer", "batch=4 order=24 columns=8"),
         ((10**5, 9, 9), (10**5, 9, 8), "threads threads threads", "batch=100000 order=9 columns=8"),
         ((600, 600), (600, 1), "trsv trsv outer", "batch=1 order=600 columns=1"),

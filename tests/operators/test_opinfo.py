@@ -34,7 +34,7 @@ INFOS = [info for info in op_db if info.name in DIRECT and info.variant_test_nam
 
 
 def results(function, sample, wide=False):
-    """The first result and its gradients. With `wide`, half types are computed in fp32."""
+    """The first result and those of its gradients that are not None. With `wide`, half types are computed in fp32."""
 
     def leaf(t):
         return (t.float() if wide and t.itemsize == 2 else t).detach().requires_grad_(t.requires_grad)
@@ -45,7 +45,8 @@ def results(function, sample, wide=False):
         out = tree_leaves(function(*args, **kwargs))[0]
         leaves = [t for t in tree_leaves(args) if isinstance(t, torch.Tensor) and t.requires_grad]
         grad = torch.arange(out.numel(), device=out.device).view(out.shape) % 5 - 2
-        return out, *(torch.autograd.grad(out, leaves, grad.to(out.dtype)) if out.requires_grad else ())
+        grads = torch.autograd.grad(out, leaves, grad.to(out.dtype), allow_unused=True) if out.requires_grad else ()
+        return out, *(g for g in grads if g is not None)
 
 
 @pytest.mark.parametrize("info", INFOS, ids=lambda info: info.full_name)
@@ -66,8 +67,14 @@ def test_samples(device, info, dtype):
                 # Within a few roundings of the largest element, or no further from the truth than torch is.
                 ulps = (2 if dtype.itemsize == 2 else 64) * max(torch.finfo(t).eps for t in (dtype, ours.dtype))
                 spans = [t.abs().nan_to_num(0, 0).max().item() if t.numel() else 0 for t in (truth, theirs - truth)]
+                # An exponential can be too large for fp16.
+                rounded = truth.to(ours.dtype).to(truth.dtype)
                 torch.testing.assert_close(
-                    ours.to(truth.dtype), truth, rtol=0, atol=ulps * max(spans[0], 1) + spans[1], equal_nan=True
+                    ours.to(truth.dtype),
+                    rounded.where(rounded.isinf(), truth),
+                    rtol=0,
+                    atol=ulps * max(spans[0], 1) + spans[1],
+                    equal_nan=True,
                 )
 
 

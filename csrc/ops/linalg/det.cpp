@@ -100,7 +100,10 @@ struct Det : Operator {
   static Tensor stock(const Tensor& a) { return at::linalg_det(a); }
 
   static auto saved(const Tensor& /*out*/, const Tensor& a) { return std::tuple(a); }
-  static Tensor backward(const Backprop& back, const Tensor& a) { return call<DetGrad>(a, back[0]); }
+  static Tensor backward(const Backprop& back, const Tensor& a) {
+    // As in torch, empty matrices get None.
+    return TORCH_GUARD_OR_FALSE(a.sym_numel().sym_eq(0)) ? Tensor() : call<DetGrad>(a, back[0]);
+  }
 
   static constexpr auto verdict = determinant_verdict;
   static Tensor substitute(const CallSite& /*site*/, const Tensor& a) {
@@ -156,6 +159,7 @@ struct Slogdet : Operator {
 
   static auto saved(const Pair& results, const Tensor& a) { return std::tuple(a, std::get<0>(results)); }
   static Tensor backward(const Backprop& back, const Tensor& a, const Tensor& sign) {
+    if (!back[1].defined() && !a.is_complex()) return {};
     const Tensor g = back[1].defined() ? back[1] : at::zeros_like(sign, c10::toRealValueType(sign.scalar_type()));
     return call<SlogdetGrad>(a, sign, g, if_defined(back[0]));
   }

@@ -41,12 +41,15 @@ struct MatrixExpGrad : Operator {
     return stock(a, g).contiguous();
   }
 
-  // The exponential of [[a^H, g], [0, a^H]] has the gradient in g's place.
+  // The exponential of [[a^H, g], [0, a^H]] has the gradient in g's place. It is linear in g, which is scaled so that
+  // it causes no more squarings than a does.
   static Tensor stock(const Tensor& a, const Tensor& g) {
     check(a, g);
     const FullPrecision guard;
-    const Tensor blocks = at::cat({at::cat({a.mH(), g}, -1), at::cat({at::zeros_like(a), a.mH()}, -1)}, -2);
-    return exp_of(blocks).slice_symint(-2, 0, a.sym_size(-1)).slice_symint(-1, a.sym_size(-1));
+    const Tensor size = g.detach().abs().sum(-2, true).mean(-1, true);
+    const Tensor scale = size.masked_fill(size.eq(0), 1);
+    const Tensor blocks = at::cat({at::cat({a.mH(), g / scale}, -1), at::cat({at::zeros_like(a), a.mH()}, -1)}, -2);
+    return exp_of(blocks).slice_symint(-2, 0, a.sym_size(-1)).slice_symint(-1, a.sym_size(-1)) * scale;
   }
 };
 
