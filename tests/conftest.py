@@ -80,3 +80,23 @@ def allow_tf32():
     before = matmul.fp32_precision
     yield lambda: setattr(matmul, "fp32_precision", "tf32")
     matmul.fp32_precision = before
+
+
+@pytest.fixture(
+    params=[
+        *(("cpu", name) for name in ("auto", "small.loops", "vendor")),
+        *(pytest.param(("cuda", name), marks=pytest.mark.cuda) for name in ("auto", "small.subwarp", "small.block")),
+    ],
+    ids="-".join,
+)
+def tier(request):
+    """Forcing `loops` runs the code of the GPU's larger tiers on the CPU."""
+    with torchops.routes(request.param[1]):
+        yield request.param[0]
+
+
+@pytest.fixture
+def own_code(device):
+    """Each device, with no order left to LAPACK."""
+    with torchops.routes("small.loops" if device == "cpu" else "auto"):
+        yield device

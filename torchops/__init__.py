@@ -21,6 +21,7 @@ from torchops.ops.fused import linear_cross_entropy, matmul_max
 from torchops.ops.linalg import cholesky, cholesky_ex, cholesky_solve, inv, inv_ex, solve, solve_ex, solve_triangular
 from torchops.ops.products import addmm, baddbmm, bmm, linear, matmul, mm
 from torchops.ops.reductions import amax, amin, logsumexp, max, mean, min, nansum, sum
+from torchops.ops.spectral import eig, eigh, eigvals, eigvalsh, lstsq, pinv, svd, svdvals
 from torchops.switch.scopes import disable, enable, override
 
 __version__ = "0.1.0"
@@ -41,6 +42,10 @@ __all__ = [
     "det",
     "disable",
     "distributed",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
     "einsum",
     "enable",
     "explain",
@@ -50,6 +55,7 @@ __all__ = [
     "linear_cross_entropy",
     "logdet",
     "logsumexp",
+    "lstsq",
     "lu_factor",
     "lu_factor_ex",
     "lu_solve",
@@ -62,6 +68,7 @@ __all__ = [
     "mm",
     "nansum",
     "override",
+    "pinv",
     "qr",
     "routes",
     "slogdet",
@@ -69,4 +76,6 @@ __all__ = [
     "solve_ex",
     "solve_triangular",
     "sum",
+    "svd",
+    "svdvals",
 ]

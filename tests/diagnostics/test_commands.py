@@ -135,6 +135,7 @@ def test_training_examples_learn_alike(example):
         (["examples/training_step.py"], "ms a step"),
         (["examples/kalman_filter.py"], "agrees with torch"),
         (["examples/late_interaction.py"], "agrees with torch"),
+        (["examples/alignment.py"], "degrees from upright"),
         (["examples/drop_in.py", "mixture", "late_interaction"], "relative difference in what the step returns"),
         (
             [

@@ -13,6 +13,8 @@ from torch.autograd import gradcheck, gradgradcheck
 import torchops
 
 ops = torch.ops.torchops
+CAST_ON_THE_CPU = {"cholesky_ex", "cholesky_solve", "cholesky_inverse", "inv_ex", "qr", "lstsq"}
+CAST_ON_THE_CPU |= {"eigh", "eigvalsh", "svd", "svdvals", "eig", "eigvals"}
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
@@ -82,9 +84,11 @@ def test_compile_with_dynamic_shapes(device):
 @pytest.mark.parametrize("given", [torch.float32, torch.bfloat16], ids=str)
 def test_autocast(device, case, dtype, given):
     inputs = case.inputs(device, given)
-    is_cast = device == "cpu" and case.operator in ("cholesky_ex", "cholesky_solve", "cholesky_inverse", "inv_ex", "qr")
+    is_cast = device == "cpu" and case.operator in CAST_ON_THE_CPU
     if not case.half and given != torch.float32 and not is_cast:
         pytest.skip("torch takes no half types here")
+    if case.operator == "pinv":
+        pytest.skip("torch lets autocast into the product that it ends with, and we do not")
 
     def run(f):
         with torch.autocast(device, dtype):

@@ -43,3 +43,34 @@ def check(ours, stock, inputs, grad_layout="contiguous", roundings=40):
 def broadcast_pair(data, batch):
     kinds = st.sampled_from([batch, batch, batch[1:], (1,) * len(batch), batch[:1] + (1,) * len(batch[1:])])
     return data.draw(kinds), data.draw(kinds)
+
+
+def spread(batch, m, n, dtype, device, hermitian=False):
+    """Its singular values lie between 1 and 2, and are at least 1 / 2k apart, where k is their number."""
+    k, wide = min(m, n), torch.promote_types(dtype, torch.float64)
+    u, v = (torch.linalg.qr(torch.randn(*batch, rows, k, dtype=wide)).Q for rows in (m, n))
+    values = 1 + (torch.arange(k) + torch.rand(*batch, 1, k) / 2) / k
+    return ((u * values) @ (u if hermitian else v).mH).to(device, dtype)
+
+
+def awkward(m, n, dtype, device):
+    """One batch of the matrices that iterations are known to go wrong on, in kinds of eight each."""
+    wide = torch.promote_types(dtype, torch.float64)
+    random = torch.randn(8, m, n, dtype=wide)
+    identity, ones, k = torch.eye(m, n, dtype=wide), torch.ones(m, n, dtype=wide), min(m, n)
+    rows, columns = (torch.logspace(0, -12, size, dtype=torch.float64) for size in (m, n))
+    u, v = (torch.linalg.qr(torch.randn(8, size, k, dtype=wide)).Q for size in (m, n))
+    above, below = ones.triu(1) - ones.triu(2), ones.tril(-1) - ones.tril(-2)
+    clustered = 1 + torch.finfo(dtype).eps * torch.arange(k, dtype=torch.float64)
+    wilkinson = identity * (torch.arange(n) - (n - 1) / 2).abs() + above + below
+    companions = below + torch.eye(m, 1) * random
+    singles = [0 * ones, ones, 3 * identity, identity.roll(1, 0), identity.flip(0), above, below, wilkinson]
+    singles += [identity + above, identity + below, above + below, above - below, ones.triu(), ones.tril()]
+    singles += [identity.roll(2, 0), ones - identity]
+    batches = [random, random * 1e-30, random * 1e30, random * columns, random * columns.flip(0), companions]
+    batches += [rows[:, None] * random * columns, (rows[:, None] * random * columns).flip(1, 2), random.real.round()]
+    batches += [random[..., :1] @ random[:, :1], random[..., : (k + 1) // 2] @ random[:, : (k + 1) // 2]]
+    batches += [(u * clustered) @ v.mH, (u * columns[:k]) @ v.mH, random * (torch.rand(8, m, n) < 0.3)]
+    if m == n:
+        batches += [(u * clustered) @ u.mH, (u * columns) @ u.mH, u @ (identity + above) @ u.mH]
+    return torch.cat([torch.stack(singles), *batches]).to(device, dtype)

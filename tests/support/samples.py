@@ -49,6 +49,18 @@ def solved_by_lu(function, lu, b):
     return function(definite(lu).triu() + lu.tril(-1) / 4, pivots, b, left=False)
 
 
+def rebuilt(values, vectors):
+    return (vectors[..., None, :] * vectors.conj()[..., None, :, :] * values.sin()[..., None, None, :]).sum(-1)
+
+
+def polar(u, s, vh):
+    return (u[..., None] * (vh * s[..., None].sin())[..., None, :, :]).sum(-2)
+
+
+def weighted_moduli(values, vectors):
+    return (vectors.abs() * values.abs()[..., None, :]).sum(-1)
+
+
 def token_loss(function, x, w, b):
     target = torch.arange(x.shape[1], device=x.device).expand(x.shape[:2])
     return function(x, w, target, linear_bias=b, ignore_index=1, label_smoothing=0.2)
@@ -95,6 +107,15 @@ CASES = {
     ),
     "qr": Case("qr", [(2, 4, 3)], lambda f, a: torch.cat(f(a), -2), half=False),
     "qr_wide": Case("qr", [(2, 2, 3)], lambda f, a: torch.cat(f(a), -1), half=False),
+    "eigh": Case("eigh", [(2, 3, 3)], lambda f, a: rebuilt(*f(a + a.mH)), half=False),
+    "eigvalsh": Case("eigvalsh", [(2, 3, 3)], lambda f, a: f(a + a.mH, "U"), half=False),
+    "svd": Case("svd", [(2, 4, 3)], lambda f, a: polar(*f(a, False)), half=False),
+    "svd_wide": Case("svd", [(2, 2, 3)], lambda f, a: polar(*f(a, False)), half=False),
+    "svdvals": Case("svdvals", [(2, 3, 4)], half=False),
+    "pinv": Case("pinv", [(2, 4, 3)], half=False),
+    "lstsq": Case("lstsq", [(2, 4, 3), (1, 4, 2)], lambda f, a, b: f(a, b, driver="gels")[0], half=False),
+    "eig": Case("eig", [(2, 3, 3)], lambda f, a: weighted_moduli(*f(a)), half=False),
+    "eigvals": Case("eigvals", [(2, 3, 3)], lambda f, a: f(a).exp().sum(-1).real, half=False),
     "matrix_exp": Case("matrix_exp", [(2, 3, 3)], half=False),
     "matmul_max": Case(
         "matmul_max",
@@ -146,6 +167,14 @@ REGISTERED = {
     "qr": ([(2, 4, 3)], ("reduced",)),
     "qr_grad": ([(2, 4, 3), (2, 3, 3)] * 2, ()),
     "matrix_exp_grad": ([(2, 3, 3)] * 2, ()),
+    **dict.fromkeys(["eigh", "eigvalsh", "svd", "svdvals", "pinv", "_pinv", "eigvals"], ([(2, 3, 3)], ())),
+    "eigh_grad": ([(2, 3), (2, 3, 3)] * 2, ()),
+    "_svd": ([(2, 4, 3)], (False, True, True)),
+    "_svd_with_v": ([(2, 3, 4)], (True,)),
+    "svd_grad": ([(2, 4, 3), (2, 3), (2, 3, 3)] * 2, ()),
+    "pinv_grad": ([(2, 4, 3), (2, 3, 4), (2, 3, 4)], ()),
+    "_lstsq": ([(2, 4, 3), (2, 4)], ()),
+    "lstsq_grad": ([(2, 4, 3), (1, 4, 2), (2, 3, 2)], ()),
     "_snapshot": ([(2, 3, 4)], ([1, 0, 2],)),
     "matmul_max": ([(2, 1, 3, 4), (2, 4, 5)], ()),
     "nansum_grad": ([(2, 3, 4), (2, 4)], ([1],)),

@@ -131,7 +131,7 @@ def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds
     uncaptured = [
         step
         for side, step in steps.items()
-        if (workload.family in ("factor", "general") and side != "ours")
+        if (workload.family in ("factor", "general", "spectral") and side != "ours")
         or (side, workload.fuses) == ("peer", "linear_cross_entropy")
     ]
     row.update(zip(steps, in_turns(list(steps.values()), milliseconds, uncaptured), strict=True))

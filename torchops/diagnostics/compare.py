@@ -35,11 +35,14 @@ def _snapshot(step: Step) -> dict[str, Tensor]:
 
 
 def _apply(op: Any, *values: Any) -> Tensor:
-    """Calls an operator with all of its arguments in order, and returns its first result."""
+    """Calls an operator with all of its arguments in order, and returns a result that is unique."""
     parameters = schema_of(op).arguments
     positional = sum(not parameter.kwarg_only for parameter in parameters)
     named = {p.name: value for p, value in zip(parameters[positional:], values[positional:], strict=True)}
-    return _tensors(op(*values[:positional], **named))[0]
+    results, name = _tensors(op(*values[:positional], **named)), op.overloadpacket.__name__
+    if name in ("linalg_eig", "linalg_eigvals"):
+        return results[0].abs().sort().values
+    return results[1 if name == "_linalg_svd" else 0]
 
 
 def _replay(call: Call, repeats: int) -> Row:

@@ -9,10 +9,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from torchops.diagnostics.measure import table
+from torchops.ops.declaration import OPERATORS
 
 FORMAT_VERSION = 2
 # A GPU that is idle for more of the step than this is waiting for the host.
 _IDLE_SHARE = 0.2
+# A difference that rounding seldom explains.
+_BEYOND_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,15 @@ class Report:
             difference += f" (between two runs of stock: {_number(self.stock_difference)})"
         if self.worst_tensor is not None:
             difference += f"; most of all in {self.worst_tensor}, which differs by {_number(self.worst_difference)}"
-        return [*lines, difference]
+        lines.append(difference)
+        taken = {row.operator.removeprefix("_").removeprefix("linalg_") for row in self.rows if row.rerouted}
+        has_signs = any(operator.family == "vectors" for name, operator in OPERATORS.items() if name in taken)
+        if has_signs and (self.difference or 0) > _BEYOND_ROUNDING:
+            lines.append(
+                "the signs of eigenvectors and singular vectors, or the order of eig's values, may explain that: "
+                'leave the family "vectors" out of only= to keep torch\'s'
+            )
+        return lines
 
     def _left_with_stock(self) -> list[str]:
         reasons: dict[str, Counter[str]] = {}

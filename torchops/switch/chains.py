@@ -135,7 +135,20 @@ def _loss_of_linear(
     )
 
 
+def _older_svd(node: Node, effects: Effects, input: Any, some: bool = True, compute_uv: bool = True) -> Swap | None:
+    """`torch.svd`, which is `linalg.svd` and an adjoint."""
+    trial = Trial(node, effects)
+    return trial.judge(ops._svd_with_v.default, trial.stand_in(input), some) if compute_uv else None
+
+
+def _older_pinv(node: Node, effects: Effects, input: Any, rcond: Any = 1e-15) -> Swap:
+    trial = Trial(node, effects)
+    return trial.judge(ops.pinv.default, trial.stand_in(input), rtol=rcond)
+
+
 # By the target of its last call: a chain's name in the switch, and what takes that node and torch's arguments.
 CHAINS: dict[Any, tuple[str, Callable[..., Swap | None]]] = {F.cross_entropy: ("linear_cross_entropy", _loss_of_linear)}
 CHAINS.update(dict.fromkeys(_both_ways("sum"), ("einsum", _sum_of_product)))
 CHAINS.update(dict.fromkeys(_both_ways("max"), ("matmul_max", _max_of_product)))
+CHAINS.update(dict.fromkeys(_both_ways("svd"), ("svd", _older_svd)))
+CHAINS.update(dict.fromkeys(_both_ways("pinverse"), ("pinv", _older_pinv)))

@@ -1,6 +1,10 @@
 #include "ops/compat/foreign.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/compat/dispatcher.h"
 #include "ops/runtime/schedule.h"
@@ -40,6 +44,13 @@ bool has_names(const at::Tensor& t) { return ask_for_names(t, 0); }
 bool is_under_transform(const at::Tensor& t) {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode) ||
          t._fw_grad(/*level=*/0).defined();
+}
+
+bool may_be_recomputed() {
+  // Forward-mode AD is off only within a Function's forward, and in inference mode.
+  const bool in_function = !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
+  return in_function || torch::autograd::get_current_graph_task_id() != -1 ||
+         at::SavedTensorDefaultHooks::get_hooks(/*ignore_is_tracing=*/true);
 }
 
 void note_tracing() {

@@ -17,6 +17,10 @@ bool has_names(const at::Tensor& t);
 // Whether torch.func is active, or forward AD follows this tensor.
 bool is_under_transform(const at::Tensor& t);
 
+// Whether a checkpoint may be running this call, or repeating it: saved-tensor hooks are active, or this is within an
+// autograd Function's forward or a backward pass.
+bool may_be_recomputed();
+
 // To be called by a Meta kernel. Graphs that are traced through this build must not be served to another from a cache.
 void note_tracing();
 

@@ -34,6 +34,13 @@ inline bool has_own_matrices(const Tensor& a, const Tensor& x) {
   return x.size(-1) <= kMostFusedColumns && a.numel() / a.size(-1) == x.numel() / x.size(-1);
 }
 
+// The sizes of like's batch, followed by these.
+inline SizeVector with_batch_of(const Tensor& like, std::initializer_list<c10::SymInt> last) {
+  SizeVector sizes = like.sym_sizes().slice(0, like.dim() - 2).vec();
+  sizes.insert(sizes.end(), last);
+  return sizes;
+}
+
 // x A = b is A^H x^H = b^H.
 inline Tensor with_matrix_on_left(const Tensor& t, bool left) { return left ? t : t.mH(); }
 

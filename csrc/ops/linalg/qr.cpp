@@ -12,13 +12,6 @@
 namespace torchops {
 namespace {
 
-SizeVector with_matrix_sizes(const Tensor& like, const c10::SymInt& rows, const c10::SymInt& columns) {
-  SizeVector sizes = like.sym_sizes().vec();
-  sizes.end()[-2] = rows;
-  sizes.back() = columns;
-  return sizes;
-}
-
 // For a reduced factorisation.
 struct QrGrad : Operator {
   static constexpr const char* name = "qr_grad";
@@ -29,8 +22,8 @@ struct QrGrad : Operator {
     check_matrices(name, "r", r);
     check_alike(name, "r", r, "q", q);
     const c10::SymInt k = q.sym_size(-2).min(r.sym_size(-1));
-    check_sizes(name, "q", q, "a reduced Q", with_matrix_sizes(r, q.sym_size(-2), k));
-    check_sizes(name, "r", r, "a reduced R", with_matrix_sizes(q, k, r.sym_size(-1)));
+    check_sizes(name, "q", q, "a reduced Q", with_batch_of(r, {q.sym_size(-2), k}));
+    check_sizes(name, "r", r, "a reduced R", with_batch_of(q, {k, r.sym_size(-1)}));
     for (const auto& [label, g, of] : {std::tuple("q_grad", dq, q), std::tuple("r_grad", dr, r)}) {
       if (!g) continue;
       check_alike(name, label, *g, "q", q);
@@ -41,7 +34,7 @@ struct QrGrad : Operator {
   static Tensor kernel(const Tensor& q, const Tensor& r, const OptionalTensor& dq, const OptionalTensor& dr) {
     using R = small::QrGrad;
     check(q, r, dq, dr);
-    Tensor da = at::empty_symint(with_matrix_sizes(q, q.sym_size(-2), r.sym_size(-1)), q.options());
+    Tensor da = at::empty_symint(with_batch_of(q, {q.sym_size(-2), r.sym_size(-1)}), q.options());
     if (!needs_plan(da)) return da;
     const auto given = [](const OptionalTensor& g) { return g.value_or(Tensor()); };
     if (r.size(-1) == r.size(-2) &&
@@ -89,8 +82,8 @@ struct Qr : Operator {
     TORCH_CHECK(is_mode(mode), "torchops.qr: mode must be 'reduced', 'complete' or 'r', but it is '", mode, "'");
     const c10::SymInt m = a.sym_size(-2);
     const c10::SymInt k = mode == "complete" ? m : m.min(a.sym_size(-1));
-    Tensor q = mode == "r" ? a.new_empty({0}) : empty_by_columns(with_matrix_sizes(a, m, k), a.options());
-    Tensor r = empty_by_columns(with_matrix_sizes(a, k, a.sym_size(-1)), a.options());
+    Tensor q = mode == "r" ? a.new_empty({0}) : empty_by_columns(with_batch_of(a, {m, k}), a.options());
+    Tensor r = empty_by_columns(with_batch_of(a, {k, a.sym_size(-1)}), a.options());
     if (needs_plan(a)
             ? SmallJob(routine_of<R>(), {{R::A, a}, {R::Q, only_if(mode != "r", q)}, {R::R, r}}).run_or_record("out")
             : a.is_meta())
@@ -117,7 +110,7 @@ struct Qr : Operator {
     if (!is_mode(mode) || a.dim() < 2) return kInvalid;
     const Verdict verdict = decomposition_verdict(site, a, routine_of<small::Qr>());
     if (!verdict.is_taken() || mode != "complete") return verdict;
-    const Tensor q = a.new_empty({}).expand(c10::asIntArrayRefUnchecked(with_matrix_sizes(a, a.size(-2), a.size(-2))));
+    const Tensor q = a.new_empty({}).expand(c10::asIntArrayRefUnchecked(with_batch_of(a, {a.size(-2), a.size(-2)})));
     return has_small_kernel(site, routine_of<small::Qr>(), q) ? verdict : kNothingToGain;
   }
   // torch.qr calls it.

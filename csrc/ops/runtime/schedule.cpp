@@ -8,6 +8,7 @@
 #include "strided/gemm/cost.h"
 
 #ifdef TORCHOPS_CUDA
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
 
@@ -63,6 +64,16 @@ void issue(const at::Tensor& on, c10::function_ref<void(Stream)> launch) {
   if (on.is_cuda()) return launch(c10::cuda::getCurrentCUDAStream());
 #endif
   launch(nullptr);
+}
+
+bool is_being_captured([[maybe_unused]] const at::Tensor& on) {
+#ifdef TORCHOPS_CUDA
+  if (on.is_cuda()) {
+    const c10::DeviceGuard guard(on.device());
+    return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+  }
+#endif
+  return false;
 }
 
 void merging_repeats(c10::function_ref<void()> run) {

@@ -39,6 +39,9 @@ inline bool needs_plan(const at::Tensor& result) {
 void issue(const at::Tensor& on, c10::function_ref<Schedule()> describe, c10::function_ref<void(Stream)> launch);
 void issue(const at::Tensor& on, c10::function_ref<void(Stream)> launch);
 
+// Whether a CUDA graph is being captured from the work for this tensor, so that the host cannot wait for it.
+bool is_being_captured(const at::Tensor& on);
+
 // Adds a step that has nothing of its own to launch.
 inline void mention(const at::Tensor& on, const char* result, const char* route, const char* detail) {
   if (on.is_meta() && recording() != nullptr) recording()->steps.push_back({result, {route, detail}});

@@ -23,8 +23,10 @@ constexpr int kMaxOperands = 10;
 // sides.
 enum class Extent : uint8_t { one, m, n, k, sides };
 
-// `value` is the problem's type, and `real` and `complex` have its precision.
-enum class Element : uint8_t { value, real, complex, int32 };
+// `value` is the problem's type, and `real` and `complex` have its precision. `work` is kWorkReals real numbers, for
+// scratch that a routine divides up itself. The thread tier has its registers for that, and gets none.
+enum class Element : uint8_t { value, real, complex, int32, work };
+constexpr int kWorkReals = 12;
 
 // With one column by declaration it is a plain array. Otherwise it is a matrix of values.
 struct Shape {

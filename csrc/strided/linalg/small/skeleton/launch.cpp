@@ -9,7 +9,7 @@ namespace {
 
 int64_t element_bytes(Dtype dtype, Element element) {
   const int64_t real = is_double(dtype) ? 8 : 4;
-  return std::array<int64_t, 4>{size_of(dtype), real, 2 * real, 4}[static_cast<int>(element)];
+  return std::array<int64_t, 5>{size_of(dtype), real, 2 * real, 4, kWorkReals * real}[static_cast<int>(element)];
 }
 
 // Whether the operand's columns are what is adjacent in global memory.
@@ -33,6 +33,7 @@ struct Arrangement {
       const bool given = p.layouts[i].given;
       const bool in_registers = thread_order != 0 && operand.shape.is_matrix() && !operand.shape.has_sides();
       if (in_registers && operand.use != Use::input && !given) continue;
+      if (thread_order != 0 && operand.shape.element == Element::work) continue;
       if (operand.shape.is_matrix() && operand.use == Use::output && !given && operand.host < 0) continue;
       const int64_t item_bytes =
           thread_order != 0 ? lay_out_for_thread(p, i, thread_order) : lay_out_for_team(p, i, lanes);

@@ -34,7 +34,7 @@ STRIDED_PORTABLE auto* array(const Team& team) {
   using T = typename Team::Value;
   constexpr Element kElement = Team::template kShape<kOperand>.element;
   using Floating = std::conditional_t<kElement == Element::value, T,
-                                      std::conditional_t<kElement == Element::real, Real<T>, Complex<Real<T>>>>;
+                                      std::conditional_t<kElement == Element::complex, Complex<Real<T>>, Real<T>>>;
   const Place& place = team.launch.places[kOperand];
   return reinterpret_cast<std::conditional_t<kElement == Element::int32, int, Floating>*>(team.shared + place.start +
                                                                                           team.item * place.item_bytes);

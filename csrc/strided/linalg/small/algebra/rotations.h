@@ -1,0 +1,125 @@
+// Plane rotations: Givens's, which clears an element of a vector, and Jacobi's, which diagonalises a 2x2 matrix.
+#pragma once
+
+#include "strided/linalg/small/algebra/matrix.h"
+
+namespace strided::small {
+
+// The gap between 1 and the next number.
+template <class R>
+constexpr R kEpsilon = sizeof(R) == 4 ? static_cast<R>(FLT_EPSILON) : static_cast<R>(DBL_EPSILON);
+
+// For a normal x. The hardware's estimate is refined, since its error would add up over a vector's many rotations.
+template <class R>
+STRIDED_PORTABLE R inverse_sqrt(R x) {
+#ifdef __CUDACC__
+  if constexpr (sizeof(R) == 8) {
+    return rsqrt(x);
+  } else {
+    const R estimate = rsqrtf(x);
+    return fma(R{0.5} * estimate, fma(-x * estimate, estimate, R{1}), estimate);
+  }
+#else
+  return 1 / std::sqrt(x);
+#endif
+}
+
+// It takes (x, y) to (c x + s y, c y - s x).
+template <class R>
+struct alignas(2 * sizeof(R)) Givens {
+  R c, s;
+};
+
+// The rotation that takes (x, y) to (length, 0). Their squares may vanish, but must not overflow.
+template <class R>
+STRIDED_PORTABLE Givens<R> givens(R x, R y, R& length) {
+  constexpr int kRescue = Format<R>::kBias * 4 / 5;
+  R squares = x * x + y * y, restore = 1;
+  if (squares < power_of_two<R>(-kRescue)) {
+    const bool both_zero = x == 0 && y == 0;
+    x = both_zero ? 1 : x * power_of_two<R>(kRescue);
+    y *= power_of_two<R>(kRescue);
+    squares = x * x + y * y;
+    restore = both_zero ? 0 : power_of_two<R>(-kRescue);
+  }
+  const R inverse = inverse_sqrt(squares);
+  length = squares * inverse * restore;
+  return {x * inverse, y * inverse};
+}
+
+// Applies rotations[k] to rows k and k + 1, for each k from `first` up to `last`, within column j of the tiles.
+template <class T>
+STRIDED_PORTABLE void rotate_rows(const SharedMatrix<T>& x, int j, const Givens<Real<T>>* rotations, int first,
+                                  int last) {
+  if (first >= last) return;
+  auto upper = x.row(first, j), lower = x.row(first + 1, j);
+  auto rotation = rotations[first];
+  STRIDED_ROLLED
+  for (int k = first; k < last; ++k) {
+    // The next step's loads go before this one's store, which the compiler would not move them past.
+    const int next = lesser(k + 1, last - 1);
+    const auto next_row = x.row(next + 1, j);
+    const auto next_rotation = rotations[next];
+    STRIDED_UNROLL
+    for (int c = 0; c < SharedMatrix<T>::kTile; ++c) {
+      const T carried = lower.at[c] * rotation.c - upper.at[c] * rotation.s;
+      lower.at[c] = upper.at[c] * rotation.c + lower.at[c] * rotation.s;
+      upper.at[c] = carried;
+    }
+    x.row(k, j) = lower;
+    lower = next_row;
+    rotation = next_rotation;
+  }
+  x.row(last, j) = upper;
+}
+
+// Takes the Hermitian matrix [[a, g], [conj(g), b]] to diag(a - shift, b + shift).
+template <class T>
+struct Jacobi {
+  using R = Real<T>;
+
+  // |g|^2 has to exceed this, which keeps every step below within the range of fp32.
+  static constexpr R kLeastSquare = kEpsilon<R> * kEpsilon<R> * kEpsilon<R> * kEpsilon<R>;
+
+  R c, shift;
+  T s;
+
+  STRIDED_PORTABLE Jacobi(R a, R b, T g) {
+    const R half_gap = (b - a) / 2, square = abs_squared(g), sum = half_gap * half_gap + square;
+    const R divisor = half_gap + std::copysign(sum * inverse_sqrt(sum), half_gap);
+    const R scale = std::copysign(inverse_sqrt(divisor * divisor + square), divisor);
+    c = divisor * scale;
+    s = g * scale;
+    shift = square * reciprocal(divisor);
+  }
+
+  // On two elements of a column.
+  STRIDED_PORTABLE void apply(T& upper, T& lower) const {
+    const T first = upper * c - s * lower;
+    lower = lower * c + conj(s) * upper;
+    upper = first;
+  }
+
+  template <int N>
+  STRIDED_PORTABLE void apply(Tile<T, N, N>& x, int upper, int lower) const {
+    STRIDED_UNROLL
+    for (int j = 0; j < N; ++j) apply(x.at[upper][j], x.at[lower][j]);
+  }
+};
+
+// Calls rotate(p, q, sweep) on every p < q in turn, until a whole sweep returns false. False if that never happens.
+template <int N, class Rotate>
+STRIDED_PORTABLE bool sweep_pairs(Rotate rotate) {
+  constexpr int kMostSweeps = 40;
+  STRIDED_ROLLED
+  for (int sweep = 0; sweep < kMostSweeps; ++sweep) {
+    bool rotated = false;
+    for_each_element<N, N>([&](int p, int q) {
+      if (p < q) rotated |= rotate(p, q, sweep);
+    });
+    if (!rotated) return true;
+  }
+  return false;
+}
+
+}  // namespace strided::small
