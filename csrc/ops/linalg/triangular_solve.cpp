@@ -92,7 +92,7 @@ struct TriangularSolve : Operator {
   // Torch stores the result by rows if the matrices are a conjugate view that is stored by columns.
   static Tensor substitute(const CallSite& /*site*/, const Tensor& a, const Tensor& b, bool upper, bool transpose,
                            bool unit, bool left) {
-    const Tensor out = call<TriangularSolve>(a, b, upper, transpose, unit, left);
+    Tensor out = call<TriangularSolve>(a, b, upper, transpose, unit, left);
     if (!a.is_conj()) return out;
     at::DimVector sizes(out.sizes());
     sizes.back() = sizes[sizes.size() - 2] = a.size(-1);
