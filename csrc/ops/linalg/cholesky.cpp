@@ -134,7 +134,8 @@ Verdict cholesky_verdict(const CallSite& site, const Tensor& a) {
   const Verdict verdict = system_verdict(site, a, a, /*left=*/true);
   if (!verdict.is_taken()) return verdict;
   if (is_one_lapack_call(site, a)) return kNothingToGain;
-  const auto plan = select(strided::factor::routes(), cholesky_problem(Operation::cholesky, a), site.target(a));
+  const auto plan =
+      select(strided::factor::routes(), cholesky_problem(Operation::cholesky, a), unforced_target(site, a));
   return plan->route == &strided::factor::vendor::kRoute ? kNothingToGain : verdict;
 }
 

@@ -85,13 +85,20 @@ bool SmallJob::run_or_record(const std::string& result) const {
   return operands_[0].tensor.is_meta();
 }
 
+strided::Target unforced_target(const CallSite& site, const Tensor& a) {
+  strided::Target target = site.target(a);
+  target.routes = strided::Routes::all;
+  target.named = nullptr;
+  return target;
+}
+
 bool has_small_kernel(const CallSite& site, const small::Routine& routine, const Tensor& a, const Tensor& b) {
   const int64_t m = a.size(-2);
   const int64_t n = a.size(-1);
   const int64_t matrices = a.numel() / (m * n);
   const int64_t sides = b.defined() ? std::max(b.size(-1), b.numel() / (n * matrices)) : 1;
   return small::has_kernel(routine, accumulator(engine_type(a.scalar_type()).value()), {matrices, m, n, sides},
-                           site.target(a));
+                           unforced_target(site, a));
 }
 
 Verdict decomposition_verdict(const CallSite& site, const Tensor& a, const small::Routine& forward,

@@ -38,6 +38,9 @@ class SmallJob {
   small::Route::Chosen plan_;
 };
 
+// What a verdict plans for. A route that is forced does not sway it.
+strided::Target unforced_target(const CallSite& site, const Tensor& a);
+
 // Whether a routine has a kernel for these matrices, with the right-hand sides `b` if it is defined.
 bool has_small_kernel(const CallSite& site, const small::Routine& routine, const Tensor& a, const Tensor& b = {});
 
