@@ -30,14 +30,14 @@ CALLS: dict[str, Callable[[Tensor], Tensor]] = {
     "matrix_exp": linalg.matrix_exp,
 }
 # Torch's qr loops over the batch, and its matrix_exp has a backward of twice the order.
-BATCHES = dict.fromkeys(CALLS, (1, 2048)) | {"qr": (1, 32), "matrix_exp": (1, 256)}
+BATCHES = dict.fromkeys(CALLS, (1, 512)) | {"qr": (1, 8), "matrix_exp": (1, 64)}
 
 
 def microseconds(call: Callable[[Tensor], Tensor], a: Tensor, switched: bool) -> float:
     """The least of several steps, or the second of two if they are long."""
     times: list[float] = []
     with torchops.override() if switched else nullcontext():
-        while len(times) < 2 or (len(times) < 6 and sum(times[1:]) < 1500):
+        while len(times) < 2 or (len(times) < 6 and sum(times[1:]) < 500):
             torch.cuda.synchronize()
             start = time.perf_counter()
             out = call(a)
@@ -52,7 +52,7 @@ def measure() -> dict[str, Any]:
     torch.autograd.set_multithreading_enabled(False)
     times: dict[str, dict[str, list[float]]] = {name: {} for name in CALLS}
     for n in ORDERS:
-        noise = torch.randn(2048, n, n, device="cuda") / (8 * n**0.5)
+        noise = torch.randn(512, n, n, device="cuda") / (8 * n**0.5)
         matrices = noise + noise.mT + torch.eye(n, device="cuda")
         for name, call in CALLS.items():
             for batch in BATCHES[name]:
