@@ -65,15 +65,15 @@ def measure() -> dict[str, Any]:
 def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(13, 6.5), layout="constrained")
+    figure = Figure(figsize=(13, 7.5), layout="constrained")
     for axes, (name, lines) in zip(figure.subplots(2, 4).flat, results["microseconds"].items(), strict=True):
         for label, times in lines.items():
             side, batch = label.split(", ")
             style = {"color": "#d95f02" if side == "torchops" else "#888888", "linestyle": ":" if batch == "1" else "-"}
-            axes.semilogy(ORDERS, times, label=f"{side}, batch {batch}", **style)
+            axes.semilogy(ORDERS[: len(times)], times, label=f"{side}, batch {batch}", **style)
         axes.set(title=name, xlabel="order", ylabel="microseconds", xticks=[1, 32, 64, 96, 128])
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(fontsize=7, frameon=False)
+        axes.legend(fontsize=7, frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
     figure.suptitle(f"Eager forward plus backward in fp32, on {results['device']} with torch {results['torch']}")
     figure.savefig(path, dpi=100)
 
