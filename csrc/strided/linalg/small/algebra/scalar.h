@@ -107,7 +107,7 @@ STRIDED_PORTABLE Real<T> abs_squared(T value) {
 // The larger of two magnitudes, or a NaN if either is one.
 template <class R>
 STRIDED_PORTABLE R max_or_nan(R a, R b) {
-  return a < b || b != b ? b : a;
+  return a < b || b != b ? b : a;  // NOLINT(misc-redundant-expression)
 }
 
 template <class T>
