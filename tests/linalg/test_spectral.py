@@ -390,9 +390,9 @@ ONLY_EAGER = {
 
 
 @pytest.mark.parametrize("name", SWITCHED | ONLY_EAGER)
-def test_the_switch_takes_each_of_torchs_names(own_code, name):
+def test_the_switch_takes_each_of_torchs_names(gpu_rules, name):
     function = (SWITCHED | ONLY_EAGER)[name]
-    a = spread((3000,), 3, 3, torch.float64, own_code).requires_grad_()
+    a = spread((3000,), 3, 3, torch.float64, gpu_rules).requires_grad_()
     with torchops.override(["vectors", "decompositions"]):
         assert rerouted(function, a)
         grad = torch.randn_like(function(a))
@@ -403,8 +403,8 @@ def test_the_switch_takes_each_of_torchs_names(own_code, name):
         assert swapped(function, a, only=["vectors", "decompositions"])
 
 
-def test_signs_can_be_kept_as_torch_has_them(own_code):
-    a = spread((3000,), 3, 3, torch.float64, own_code).requires_grad_()
+def test_signs_can_be_kept_as_torch_has_them(device):
+    a = spread((3000,), 3, 3, torch.float64, device).requires_grad_()
     with torchops.override(["products", "reductions", "solves", "decompositions", "fused"]):
         assert not rerouted(lambda: (linalg.eigh(a), linalg.svd(a), linalg.eig(a), linalg.eigvals(a)))
         assert rerouted(linalg.svdvals, a)
@@ -412,8 +412,8 @@ def test_signs_can_be_kept_as_torch_has_them(own_code):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("switched", ["forward", "backward"])
-def test_a_checkpoint_gets_the_same_signs_twice(own_code, reentrant, switched):
-    a = spread((3000,), 3, 3, torch.float64, own_code, hermitian=True).requires_grad_()
+def test_a_checkpoint_gets_the_same_signs_twice(device, reentrant, switched):
+    a = spread((3000,), 3, 3, torch.float64, device, hermitian=True).requires_grad_()
     with torchops.override() if switched == "forward" else nullcontext():
         results = checkpoint(lambda t: tuple(linalg.eigh(t)), a, use_reentrant=reentrant)
     loss = (logarithm(*results) + a.detach().roll(1, 0)).square().sum()

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from operator import itemgetter
 
 import pytest
 import torch
@@ -29,11 +30,18 @@ DIRECT = {
     "lu_solve": lambda b, lu, pivots: torchops.lu_solve(lu, pivots, b),
     "qr": lambda a, some=True: torchops.qr(a, "reduced" if some else "complete"),
     "cholesky": lambda a, upper=False: torchops.cholesky(a, upper=upper),
+    "svd": lambda a, some=True, compute_uv=True: torchops.svd(a, not some),
 }
-INFOS = [info for info in op_db if info.name in DIRECT and info.variant_test_name != "binary"]
+# These variants are other functions than their names say.
+INFOS = [info for info in op_db if info.name in DIRECT and info.variant_test_name not in ("binary", "singular")]
+# What is compared in the place of a first result that has several right values.
+UNIQUE = {
+    **dict.fromkeys(["svd", "linalg.svd"], lambda results: results[1]),
+    **dict.fromkeys(["linalg.eig", "linalg.eigvals"], lambda results: results[0].abs().sort().values),
+}
 
 
-def results(function, sample, wide=False):
+def results(name, function, sample, wide=False):
     """The first result and those of its gradients that are not None. With `wide`, half types are computed in fp32."""
 
     def leaf(t):
@@ -42,7 +50,7 @@ def results(function, sample, wide=False):
     args, kwargs = tree_map_only(torch.Tensor, leaf, ((sample.input, *sample.args), sample.kwargs))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        out = tree_leaves(function(*args, **kwargs))[0]
+        out = UNIQUE.get(name, itemgetter(0))(tree_leaves(function(*args, **kwargs)))
         leaves = [t for t in tree_leaves(args) if isinstance(t, torch.Tensor) and t.requires_grad]
         grad = torch.arange(out.numel(), device=out.device).view(out.shape) % 5 - 2
         grads = torch.autograd.grad(out, leaves, grad.to(out.dtype), allow_unused=True) if out.requires_grad else ()
@@ -57,10 +65,10 @@ def test_samples(device, info, dtype):
     differentiable = dtype in info.supported_backward_dtypes(device)
     samples = list(info.sample_inputs(device, dtype, requires_grad=differentiable))
     for sample in samples + [s.noncontiguous() for s in samples]:
-        stock, want = results(info.op, sample), results(info.op, sample, wide=True)
+        stock, want = results(info.name, info.op, sample), results(info.name, info.op, sample, wide=True)
         with torchops.override():
-            switched = results(info.op, sample)
-        for got in (switched, results(DIRECT[info.name], sample)):
+            switched = results(info.name, info.op, sample)
+        for got in (switched, results(info.name, DIRECT[info.name], sample)):
             assert stock[0]._is_view() or not got[0]._is_view()
             assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in stock]
             for ours, theirs, truth in zip(got, stock, want, strict=True):

@@ -78,7 +78,7 @@ def another_library_rebuilds(key):
     """Each time, the other library keeps whatever was on top as the kernel that it passes calls on to."""
     import torchops
 
-    x, calls = torch.eye(2).expand(3, 2, 2), []
+    x, calls = torch.eye(2).repeat(3, 1, 1), []
 
     def register():
         below, library = torch.library.get_kernel("aten::bmm", key), torch.library.Library("aten", "IMPL")

@@ -76,7 +76,7 @@ def override(only: Only = None) -> _Scope:
 
     Use it as `with torchops.override():` or `@torchops.override()`. It acts on every thread of the process, and on
     what `torch.compile` compiles meanwhile. `only` names operators, or the families "products", "reductions",
-    "solves" and "fused"; `only=()` switches it off for a block.
+    "solves", "decompositions", "vectors" and "fused"; `only=()` switches it off for a block.
     """
     return _Scope(_listed(only))
 
