@@ -20,7 +20,7 @@ import torchops
 linalg = torch.linalg
 every_dtype = pytest.mark.parametrize("dtype", WIDE, ids=str)
 some = settings(max_examples=50)
-orders = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 17, 32, 41, 64])
+orders = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 17, 32, 41, 64])
 extra = st.sampled_from([0, 0, 1, 2, 19])
 
 
@@ -137,7 +137,8 @@ def test_a_loss_of_one_sides_vectors(tier, dtype, shape, side):
 @given(batches, orders, extra, st.booleans(), dtypes, keeping, any_layout)
 def test_pinv(tier, batch, n, more, tall, dtype, layout, grad_layout):
     a = LAYOUTS[layout](spread(batch, *((n + more, n) if tall else (n, n + more)), dtype, tier))
-    check(torchops.pinv, linalg.pinv, [a], grad_layout, 40 + n)
+    # The gradient has three factors of the result.
+    check(torchops.pinv, linalg.pinv, [a], grad_layout, 80 + 2 * n)
     assert torchops.pinv(a).is_contiguous()
 
 
@@ -209,7 +210,7 @@ def test_eig(tier, batch, n, dtype, layout):
 
 
 @every_dtype
-@pytest.mark.parametrize("n", [1, 2, 3, 4, 6, 8, 11, 40])
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 6, 8, 10, 11, 40])
 def test_eigh_of_awkward_matrices(tier, dtype, n):
     a = awkward(n, n, dtype, tier)
     a = a.tril(-1) + a.tril(-1).mH + torch.diag_embed(a.diagonal(0, -2, -1).real)
@@ -238,7 +239,8 @@ def test_eig_of_awkward_matrices(own_code, dtype, n):
     a = awkward(n, n, dtype, own_code)
     assert_as_accurate(eig_errors, torchops.eig, linalg.eig, a, multiple=8)
     values, vectors = torchops.eig(a)
-    assert torch.equal(torchops.eigvals(a[16:24]), values[16:24])
+    # The size of a team, and so the order of its sums, depends on the batch.
+    assert torch.equal(torchops.eigvals(a)[16:24], values[16:24])
     assert_leading_elements_are_positive(vectors)
     if not dtype.is_complex:
         first = values.imag > 0
@@ -246,6 +248,16 @@ def test_eig_of_awkward_matrices(own_code, dtype, n):
         assert torch.equal(values[first], values[first.roll(1, -1)].conj())
         assert torch.equal(vectors.mT[first], vectors.mT[first.roll(1, -1)].conj())
         assert (vectors.mT[values.imag == 0].imag == 0).all()
+
+
+@pytest.mark.parametrize("function", [torchops.eig, torchops.eigvals])
+def test_eig_leaves_its_matrices_alone_when_torch_computes_it(device, function):
+    a = make((2, 5, 5), torch.float32, device).mT
+    before = a.clone()
+    with torchops.routes("small.vendor"):
+        function(a)
+    torch.func.vmap(function)(a)
+    assert torch.equal(a, before)
 
 
 def test_the_values_of_a_permuted_triangle_are_exact(own_code):

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -66,7 +67,7 @@ def test_a_subclass_with_its_own_dispatch(namespace, compiled):
         return graph
 
     x, y = torch.randn(3, 3), torch.randn(3, 3)
-    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=keep)
+    backend = aot_autograd(fw_compiler=keep)
     out = (torch.compile(function, backend=backend, fullgraph=True) if compiled else function)(TwoTensor(x, y))
     torch.testing.assert_close((out.a, out.b), ((x @ x).amax(1), (y @ y).amax(1)))
     assert ["torchops" in code for code in seen] == [False] * compiled

@@ -11,6 +11,7 @@ from samples import CASES, REGISTERED
 from torch.autograd import gradcheck, gradgradcheck
 
 import torchops
+from torchops.ops.declaration import OPERATORS
 
 ops = torch.ops.torchops
 CAST_ON_THE_CPU = {"cholesky_ex", "cholesky_solve", "cholesky_inverse", "inv_ex", "qr", "lstsq"}
@@ -111,6 +112,8 @@ def test_inference_mode(device, case):
 @pytest.mark.parametrize("routes", ["auto", "vendor"])
 def test_graph_replay_on_a_side_stream_gives_the_same_bits(case, routes):
     """Capture fails if anything waits for the host or runs on another stream."""
+    if routes == "vendor" and OPERATORS[case.operator].family in ("decompositions", "vectors"):
+        pytest.skip("torch's own decompositions may wait for the host")
     inputs = [t.detach() for t in case.inputs("cuda", torch.float32)]
     grad = torch.randn_like(case.stock(*inputs))
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -62,6 +62,8 @@ def results(name, function, sample, wide=False):
 def test_samples(device, info, dtype):
     if dtype not in info.supported_dtypes(device):
         pytest.skip("torch does not support this dtype")
+    if info.name.startswith("linalg.lu_factor") and dtype.is_complex and device == "cuda":
+        pytest.skip("torch chooses other complex pivots than LAPACK does")
     differentiable = dtype in info.supported_backward_dtypes(device)
     samples = list(info.sample_inputs(device, dtype, requires_grad=differentiable))
     for sample in samples + [s.noncontiguous() for s in samples]:
@@ -74,6 +76,8 @@ def test_samples(device, info, dtype):
             for ours, theirs, truth in zip(got, stock, want, strict=True):
                 # Within a few roundings of the largest element, or no further from the truth than torch is.
                 ulps = (2 if dtype.itemsize == 2 else 64) * max(torch.finfo(t).eps for t in (dtype, ours.dtype))
+                # In single precision the truth is torch's own, and this gradient cubes the result's condition.
+                ulps *= 4 if info.name == "linalg.pinv" else 1
                 spans = [t.abs().nan_to_num(0, 0).max().item() if t.numel() else 0 for t in (truth, theirs - truth)]
                 # An exponential can be too large for fp16.
                 rounded = truth.to(ours.dtype).to(truth.dtype)

@@ -114,8 +114,9 @@ CASES = {
     "svdvals": Case("svdvals", [(2, 3, 4)], half=False),
     "pinv": Case("pinv", [(2, 4, 3)], half=False),
     "lstsq": Case("lstsq", [(2, 4, 3), (1, 4, 2)], lambda f, a, b: f(a, b, driver="gels")[0], half=False),
-    "eig": Case("eig", [(2, 3, 3)], lambda f, a: weighted_moduli(*f(a)), half=False),
-    "eigvals": Case("eigvals", [(2, 3, 3)], lambda f, a: f(a).exp().sum(-1).real, half=False),
+    # On CUDA, torch's overwrites matrices that are stored by columns.
+    "eig": Case("eig", [(2, 3, 3)], lambda f, a: weighted_moduli(*f(a.clone())), half=False),
+    "eigvals": Case("eigvals", [(2, 3, 3)], lambda f, a: f(a.clone()).exp().sum(-1).real, half=False),
     "matrix_exp": Case("matrix_exp", [(2, 3, 3)], half=False),
     "matmul_max": Case(
         "matmul_max",

@@ -40,7 +40,9 @@ void check_pivot_range(const Tensor& lu, const Tensor& pivots) {
 
 Tensor permutation(const Tensor& lu, const Tensor& pivots) {
   check_pivot_range(lu, pivots);
-  return std::get<0>(at::lu_unpack(lu.detach(), pivots, /*unpack_data=*/false));
+  // On a GPU, torch ends the context at a pivot that names no row.
+  const Tensor rows = pivots.is_cpu() ? pivots : pivots.clamp(1, lu.sym_size(-2));
+  return std::get<0>(at::lu_unpack(lu.detach(), rows, /*unpack_data=*/false));
 }
 
 // L^H x, for the L in these square factors.
@@ -136,6 +138,7 @@ struct LuFactorEx : Operator {
 
   static Verdict verdict(CallSite& site, const Tensor& a, bool pivot, bool /*check_errors*/) {
     if (is_one_lapack_call(site, a)) return kNothingToGain;
+    if (a.is_complex() && site.target(a).cuda) return declined("torch chooses other complex pivots than LAPACK does");
     // The gradient of a rectangle has no kernel.
     if (!pivot || (site.differentiates(a) && a.dim() >= 2 && a.size(-1) != a.size(-2))) return kNothingToGain;
     return decomposition_verdict(site, a, routine_of<small::LuFactor>(), &routine_of<small::LuFactorGrad>());

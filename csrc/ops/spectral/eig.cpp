@@ -78,7 +78,7 @@ struct LaidOutEig : Operator {
       return {own_values, with_strides(own_vectors, vectors.sym_strides())};
     }
     check_status(status, a, "linalg.eig", [&](const Tensor& failed) {
-      if (compute_v) at::linalg_eig(failed);
+      if (compute_v) stock(failed, compute_v, by_rows);
     });
     return {values, vectors};
   }
@@ -89,9 +89,10 @@ struct LaidOutEig : Operator {
     return at::linalg_eigvals(a.masked_fill(spoiled.unsqueeze(-1), 0)).masked_fill_(spoiled, NAN);
   }
 
+  // On CUDA, torch 2.11 overwrites matrices that are stored by columns.
   static Pair stock(const Tensor& a, bool compute_v, bool /*by_rows*/) {
-    if (compute_v) return at::linalg_eig(a);
-    const Tensor values = at::linalg_eigvals(a);
+    if (compute_v) return at::linalg_eig(a.clone());
+    const Tensor values = at::linalg_eigvals(a.clone());
     return {values, values.new_empty({0})};
   }
 

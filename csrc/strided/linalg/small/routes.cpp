@@ -17,6 +17,8 @@ constexpr int64_t kBlockBytes = int64_t{28} * 1024;
 constexpr int64_t kFullBlockBytes = int64_t{60} * 1024;
 // Enough warps on a multiprocessor to hide the latency of shared memory.
 constexpr int64_t kBusyThreads = 256;
+// The lanes of a team idle through the serial part of an iteration, so fewer of them waste fewer instructions.
+constexpr int64_t kIteratingThreads = 128;
 // Fewer right-hand sides than this would not repay reading their matrix again.
 constexpr int64_t kLeastPiece = 8;
 
@@ -121,8 +123,9 @@ std::optional<Plan> plan_team(const Request& request, int least_lanes, int most_
   const int64_t resident = std::min(fitting, items_per_processor(*plan, target));
   const int64_t for_rows = std::min<int64_t>(ceil_div(p.m, kPanelRowsPerLane), 32);
   // If all of the matrices fit at once, none is waiting for the room, and more lanes of a warp only finish them sooner.
+  const int64_t threads = p.routine->traits.iterates ? kIteratingThreads : kBusyThreads;
   const int64_t busy =
-      std::max(kBusyThreads / resident, resident < fitting ? std::min<int64_t>(2 * kBusyThreads / resident, 32) : 0);
+      std::max(threads / resident, resident < fitting ? std::min<int64_t>(2 * threads / resident, 32) : 0);
   const int64_t wanted = next_power_of_two(std::max(for_rows, std::min(busy, std::max(tiles, p.m))));
   if (!request.forced && wanted > most_lanes && most_lanes < kMaxTeamThreads) return std::nullopt;
   plan->lanes = static_cast<int>(std::clamp<int64_t>(wanted, least_lanes, most_lanes));

@@ -61,15 +61,18 @@ struct Traits {
   int thread_bytes;
   // Whether each right-hand side can be computed without the others.
   bool independent_sides = false;
+  // Whether it spends its time in an iteration of which one thread computes the serial part.
+  bool iterates = false;
+  int most_thread_order = 8;
 };
 
 // The thread tier has a kernel for each of these orders, and pads the others. 0 ends the list.
-constexpr std::array<int, 6> thread_orders(bool complex) {
-  return complex ? std::array<int, 6>{2, 4} : std::array<int, 6>{2, 3, 4, 6, 8};
+constexpr std::array<int, 7> thread_orders(bool complex) {
+  return complex ? std::array<int, 7>{2, 4} : std::array<int, 7>{2, 3, 4, 6, 8, 10};
 }
 
 constexpr bool has_thread_tier(const Traits& traits, int order, int64_t element_bytes) {
-  return order != 0 && element_bytes * order * order <= traits.thread_bytes;
+  return order != 0 && order <= traits.most_thread_order && element_bytes * order * order <= traits.thread_bytes;
 }
 
 // The host compiles the thread tier for real matrices of orders 2 to 4. On others, LAPACK's vector code makes up for

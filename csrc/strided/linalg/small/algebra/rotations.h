@@ -3,25 +3,44 @@
 
 #include "strided/linalg/small/algebra/matrix.h"
 
+#ifdef __CUDACC__
+#include "strided/arch/rsqrt.cuh"
+#endif
+
 namespace strided::small {
 
 // The gap between 1 and the next number.
 template <class R>
 constexpr R kEpsilon = sizeof(R) == 4 ? static_cast<R>(FLT_EPSILON) : static_cast<R>(DBL_EPSILON);
 
-// For a normal x. The hardware's estimate is refined, since its error would add up over a vector's many rotations.
+// For a normal x, to within two units in the last place.
 template <class R>
-STRIDED_PORTABLE R inverse_sqrt(R x) {
+STRIDED_PORTABLE R rough_inverse_sqrt(R x) {
 #ifdef __CUDACC__
   if constexpr (sizeof(R) == 8) {
     return rsqrt(x);
   } else {
-    const R estimate = rsqrtf(x);
-    return fma(R{0.5} * estimate, fma(-x * estimate, estimate, R{1}), estimate);
+    return arch::rsqrt_of_normal(x);
   }
 #else
   return 1 / std::sqrt(x);
 #endif
+}
+
+// To within one.
+template <class R>
+STRIDED_PORTABLE R inverse_sqrt(R x) {
+  const R estimate = rough_inverse_sqrt(x);
+  return sizeof(R) == 8 ? estimate : estimate + R{0.5} * estimate * (1 - x * estimate * estimate);
+}
+
+// a b + c with one rounding. A host may have no instruction for it, so there fp32 goes through fp64.
+template <class R>
+STRIDED_PORTABLE R fused_multiply_add(R a, R b, R c) {
+#ifndef __CUDACC__
+  if constexpr (sizeof(R) == 4) return static_cast<R>(double{a} * b + c);
+#endif
+  return std::fma(a, b, c);
 }
 
 // It takes (x, y) to (c x + s y, c y - s x).
@@ -42,9 +61,12 @@ STRIDED_PORTABLE Givens<R> givens(R x, R y, R& length) {
     squares = x * x + y * y;
     restore = both_zero ? 0 : power_of_two<R>(-kRescue);
   }
-  const R inverse = inverse_sqrt(squares);
-  length = squares * inverse * restore;
-  return {x * inverse, y * inverse};
+  // The rotation itself is brought to unit length, because a bias in that would add up over a vector's many rotations.
+  const R inverse = rough_inverse_sqrt(squares), c = x * inverse, s = y * inverse;
+  const R shortfall = fused_multiply_add(-c, c, fused_multiply_add(-s, s, R{1}));
+  const Givens<R> rotation{c + c / 2 * shortfall, s + s / 2 * shortfall};
+  length = (rotation.c * x + rotation.s * y) * restore;
+  return rotation;
 }
 
 // Applies rotations[k] to rows k and k + 1, for each k from `first` up to `last`, within column j of the tiles.

@@ -11,7 +11,7 @@ struct Eigh {
   enum { A, Values, Vectors, Info, Scratch };
   static constexpr Operand kOperands[] = {input(kSquare), output(kSpectrum), output(kSquare), output(kInfo),
                                           scratch(kWork)};
-  static constexpr Traits kTraits{"eigh", 288};
+  static constexpr Traits kTraits{.name = "eigh", .thread_bytes = 400, .iterates = true, .most_thread_order = 10};
 
   template <class Team>
   static STRIDED_PORTABLE void run(Team& team) {

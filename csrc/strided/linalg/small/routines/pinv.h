@@ -16,7 +16,7 @@ struct Pinv {
       input(kRectangle), input(kRealScalar), input(kRealScalar),    output(kRectangle).in_place_of(A),
       output(kInfo),     scratch(kSpectrum), scratch(kShortSquare), scratch(kRectangle),
       scratch(kWork)};
-  static constexpr Traits kTraits{"pinv", 256};
+  static constexpr Traits kTraits{.name = "pinv", .thread_bytes = 256, .iterates = true};
 
   template <class Team>
   static STRIDED_PORTABLE void run(Team& team) {
@@ -78,7 +78,7 @@ struct Lstsq {
                                           scratch(kShortSquare),
                                           scratch(kRectangle),
                                           scratch(kWork)};
-  static constexpr Traits kTraits{"lstsq", 0, true};
+  static constexpr Traits kTraits{.name = "lstsq", .thread_bytes = 0, .independent_sides = true, .iterates = true};
 
   template <class Team>
   static STRIDED_PORTABLE void run(Team& team) {

@@ -16,7 +16,7 @@ struct Svd {
   static constexpr Operand kOperands[] = {input(kRectangle),    output(kSpectrum),
                                           output(kShortSquare), output({Extent::k, Extent::n}),
                                           output(kInfo),        scratch(kWork)};
-  static constexpr Traits kTraits{"svd", 256};
+  static constexpr Traits kTraits{.name = "svd", .thread_bytes = 256, .iterates = true};
 
   template <class Team>
   static STRIDED_PORTABLE void run(Team& team) {
