@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layouts import LAYOUTS, long_strides, make
-from matrices import WIDE, any_layout, awkward, batches, dtypes, keeping, spread
+from matrices import GRADED_UPWARDS, WIDE, any_layout, awkward, batches, dtypes, keeping, spread
 from oracle import exact, with_gradients
 from switching import rerouted, swapped
 from torch.utils._pytree import tree_leaves
@@ -44,13 +44,13 @@ def assert_leading_elements_are_positive(columns):
     assert (nearly_largest & (columns.real > 0) & (columns == columns.real)).any(-2).all()
 
 
-def assert_as_accurate(measure, ours, lapack, a, multiple=4):
+def assert_as_accurate(measure, ours, lapack, a, multiple=4, allowed=0):
     """In each kind of matrix, the worst is within a multiple of LAPACK's worst, or of the rounding of a short sum."""
     scale = largest(exact(a)).clamp_min(1e-300)[..., None, None]
     sides = [measure(exact(a) / scale, scale, *map(exact, results)) for results in (ours(a), lapack(a.cpu()))]
     for pair in zip(*sides, strict=True):
         got, theirs = (errors.view(len(a) // 8, -1).amax(1) for errors in pair)
-        assert (got <= multiple * theirs.clamp_min(2 * max(a.shape[-2:]) ** 0.5 * eps(a.dtype))).all()
+        assert (got <= multiple * theirs.clamp_min(2 * max(a.shape[-2:]) ** 0.5 * eps(a.dtype)) + allowed).all()
 
 
 def eigh_errors(a, scale, values, vectors):
@@ -237,7 +237,9 @@ def test_svd_of_awkward_matrices(tier, dtype, shape):
 def test_eig_of_awkward_matrices(own_code, dtype, n):
     """They include a cyclic permutation, Jordan blocks and companion matrices."""
     a = awkward(n, n, dtype, own_code)
-    assert_as_accurate(eig_errors, torchops.eig, linalg.eig, a, multiple=8)
+    # Balancing ruins LAPACK's vectors of a matrix that is graded upwards, by amounts that follow no bound.
+    allowed = torch.zeros(len(a) // 8).index_fill(0, torch.tensor(GRADED_UPWARDS), 1 / 64)
+    assert_as_accurate(eig_errors, torchops.eig, linalg.eig, a, 8, allowed)
     values, vectors = torchops.eig(a)
     # The size of a team, and so the order of its sums, depends on the batch.
     assert torch.equal(torchops.eigvals(a)[16:24], values[16:24])
@@ -258,6 +260,11 @@ def test_eig_leaves_its_matrices_alone_when_torch_computes_it(device, function):
         function(a)
     torch.func.vmap(function)(a)
     assert torch.equal(a, before)
+
+
+def test_a_gradient_does_not_change_the_values_of_a_badly_scaled_matrix(own_code):
+    a = (torch.randn(500, 4, 4) * torch.logspace(-2, 2, 4)[:, None]).to(own_code)
+    assert torch.equal(torchops.eigvals(a), torchops.eigvals(a.clone().requires_grad_()))
 
 
 def test_the_values_of_a_permuted_triangle_are_exact(own_code):
@@ -413,6 +420,24 @@ def test_the_switch_takes_each_of_torchs_names(gpu_rules, name):
     torch.testing.assert_close([exact(t) for t in got], list(want), rtol=1e-6, atol=1e-6)
     if name in SWITCHED:
         assert swapped(function, a, only=["vectors", "decompositions"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("shape", [(20, 3), (3, 3), (3, 20)], ids=str)
+def test_the_switch_solves_a_heavily_weighted_system_as_torch_does(gpu_rules, dtype, shape):
+    a = spread((3000,), *shape, dtype, gpu_rules)
+    a[:, 0] *= 1e7
+    a[:, 0, 0] = 1e7
+    x = linalg.pinv(exact(a) / exact(a).norm(dim=-1, keepdim=True)) @ make((3000, shape[0], 1), a.dtype, "cpu").to(
+        exact(a)
+    )
+    b = (exact(a) @ x).to(a)
+    with torchops.override():
+        assert rerouted(lambda: linalg.lstsq(a, b, driver="gels")) == {"linalg_lstsq"}
+        got = linalg.lstsq(a.requires_grad_(), b, driver="gels")
+    assert got.residuals.requires_grad
+    errors = [(exact(t) - x).norm(dim=1).median() for t in (got.solution, linalg.lstsq(a, b, driver="gels").solution)]
+    assert errors[0] <= 4 * errors[1]
 
 
 def test_signs_can_be_kept_as_torch_has_them(device):

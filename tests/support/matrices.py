@@ -53,6 +53,9 @@ def spread(batch, m, n, dtype, device, hermitian=False):
     return ((u * values) @ (u if hermitian else v).mH).to(device, dtype)
 
 
+GRADED_UPWARDS = [6, 9]  # among the kinds below
+
+
 def awkward(m, n, dtype, device):
     """One batch of the matrices that iterations are known to go wrong on, in kinds of eight each."""
     wide = torch.promote_types(dtype, torch.float64)

@@ -181,11 +181,60 @@ def gaussian_processes() -> Model:
     return loss, [*kernel.parameters(), *noise.parameters()]
 
 
+def rigid_alignment() -> Model:
+    """Kabsch's loss, as structure prediction and point-cloud registration have it."""
+    x = torch.randn(65536, 32, 3, requires_grad=True)
+    y = x.detach().roll(1, -1) * torch.tensor([1.0, 2.0, 3.0]) + 0.1 * torch.randn_like(x)
+
+    def loss() -> Tensor:
+        p, q = x - x.mean(1, keepdim=True), y - y.mean(1, keepdim=True)
+        u, _, vh = torch.linalg.svd(p.mT @ q)
+        flip = F.pad(torch.linalg.det(u @ vh)[:, None, None], (2, 0), value=1.0)
+        return (p @ (u * flip) @ vh - q).square().mean()
+
+    return loss, [x]
+
+
+def elastic_particles() -> Model:
+    """The stress of a differentiable material-point simulation."""
+    identity, velocity, offsets = torch.eye(3), torch.randn(262144, 3, 3), torch.randn(262144, 27, 3)
+    strain = (torch.tensor([0.7, 1.0, 1.3]).diag() + 0.04 * torch.randn(262144, 3, 3)).requires_grad_()
+
+    def loss() -> Tensor:
+        u, s, vh = torch.linalg.svd((identity + 1e-3 * velocity) @ strain)
+        elastic = u @ s.clamp(0.8, 1.2).diag_embed() @ vh
+        volume = torch.linalg.det(elastic)[:, None, None]
+        stress = 2 * (elastic - u @ vh) @ elastic.mT + volume * (volume - 1) * identity
+        return (offsets @ (stress + velocity).mT).square().mean()
+
+    return loss, [strain]
+
+
+def covariance_network() -> Model:
+    """Two layers on symmetric positive-definite matrices, as EEG classifiers have them."""
+    signals, first, second = (
+        torch.randn(1024, 64, 256),
+        *(torch.randn(s).div(8).requires_grad_() for s in ((64, 40), (40, 20))),
+    )
+    covariances = signals @ signals.mT / 256
+
+    def on_spectrum(f: Callable[[Tensor], Tensor], a: Tensor) -> Tensor:
+        values, vectors = torch.linalg.eigh(a)
+        return (vectors * f(values)[:, None]) @ vectors.mT
+
+    def loss() -> Tensor:
+        hidden = on_spectrum(F.softplus, first.T @ covariances @ first)
+        return on_spectrum(torch.log, second.T @ hidden @ second).square().mean()
+
+    return loss, [first, second]
+
+
 MODELS = {
     build.__name__: build
     for build in (
         *(gpt2, bert, llama, llama_decode, window_attention, late_interaction, protein_block),
         *(state_space_chunks, skinning, kalman_filter, gaussian_mixture, gaussian_processes),
+        *(rigid_alignment, elastic_particles, covariance_network),
     )
 }
 EAGER_ONLY = {"llama_decode", "gaussian_processes"}  # a growing cache, and lazy operators that break the graph

@@ -16,19 +16,19 @@ _TUPLES: Any = torch.return_types
 
 
 @declare("vectors", "torch.linalg.eigh")
-def eigh(A: Tensor, UPLO: str = "L", *, out: Any = None) -> Any:
+def eigh(input: Tensor, UPLO: str = "L", *, out: Any = None) -> Any:
     """`torch.linalg.eigh`: `(w, V)` with `A = V @ diag(w) @ V.mH`, for Hermitian matrices `[*, n, n]`.
 
     It reads the lower triangle, or the upper if `UPLO` is "U". The values `[*, n]` ascend, and the largest element of
     each column of `V` is real and positive. It waits for the device, to raise if a matrix fails.
     """
-    return _TUPLES.linalg_eigh(deliver_each(ops.eigh.default(A, UPLO), out))
+    return _TUPLES.linalg_eigh(deliver_each(ops.eigh.default(input, UPLO), out))
 
 
 @declare("decompositions", "torch.linalg.eigvalsh")
-def eigvalsh(A: Tensor, UPLO: str = "L", *, out: Tensor | None = None) -> Tensor:
+def eigvalsh(input: Tensor, UPLO: str = "L", *, out: Tensor | None = None) -> Tensor:
     """`torch.linalg.eigvalsh`: the values of `eigh`. It computes vectors only if a gradient will need them."""
-    return deliver(ops.eigvalsh.default(A, UPLO), out)
+    return deliver(ops.eigvalsh.default(input, UPLO), out)
 
 
 @declare("vectors", "torch.linalg.svd")
@@ -50,7 +50,7 @@ def svdvals(A: Tensor, *, driver: str | None = None, out: Tensor | None = None) 
 
 @declare("decompositions", "torch.linalg.pinv")
 def pinv(
-    A: Tensor,
+    input: Tensor,
     rcond: float | Tensor | None = None,
     hermitian: bool = False,
     *,
@@ -68,34 +68,34 @@ def pinv(
         raise TypeError("torchops.pinv: give either rcond, or atol and rtol")
     tolerances = {"atol": atol, "rtol": rtol if rcond is None else rcond}
     if not any(isinstance(value, Tensor) for value in tolerances.values()):
-        return deliver(ops.pinv.default(A, **tolerances, hermitian=hermitian), out)
+        return deliver(ops.pinv.default(input, **tolerances, hermitian=hermitian), out)
     tensors = {name: torch.as_tensor(value) for name, value in tolerances.items() if value is not None}
-    return deliver(ops._pinv.default(A, **tensors, hermitian=hermitian), out)
+    return deliver(ops._pinv.default(input, **tensors, hermitian=hermitian), out)
 
 
-@declare("decompositions", "torch.linalg.lstsq")
-def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None, out: Any = None) -> Any:
-    """`torch.linalg.lstsq`: the `solution` X that minimises `|A @ X - B|`, for `A` of `[*, m, n]`.
+@declare("decompositions", "torch.linalg.lstsq", switch_options={"least_norm": False})
+def lstsq(input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None, out: Any = None) -> Any:
+    """`torch.linalg.lstsq`: the `solution` X that minimises `|A @ X - B|`, for `A = input` of `[*, m, n]`.
 
-    `B` is `[*, m, k]` or `[*, m]`. `residuals` has the sums of squared errors if `m > n`. The driver "gels", the only
-    one on a GPU, runs our kernel, which gives the solution of least norm if `A` is singular. As in torch it ignores
-    `rcond`, and leaves `rank` and `singular_values` empty. The other drivers are torch's.
+    `B = b` is `[*, m, k]` or `[*, m]`. `residuals` has the sums of squared errors if `m > n`. The driver "gels", the
+    only one on a GPU, runs our kernel, which gives the solution of least norm if `A` is singular. As in torch it
+    ignores `rcond`, and leaves `rank` and `singular_values` empty. The other drivers are torch's.
     """
-    return _TUPLES.linalg_lstsq(deliver_each(ops.lstsq.default(A, B, rcond, driver=driver), out))
+    return _TUPLES.linalg_lstsq(deliver_each(ops.lstsq.default(input, b, rcond, driver=driver), out))
 
 
 @declare("vectors", "torch.linalg.eig")
-def eig(A: Tensor, *, out: Any = None) -> Any:
+def eig(input: Tensor, *, out: Any = None) -> Any:
     """`torch.linalg.eig`: complex `(w, V)` with `A @ V = V @ diag(w)`, for matrices `[*, n, n]`.
 
     The values `[*, n]` are in no particular order. Those of a real matrix are exactly real, or adjacent conjugates.
     Each column of `V` has norm 1, and its largest element is real and positive. It waits for the device, to raise if a
     matrix fails.
     """
-    return _TUPLES.linalg_eig(deliver_each(ops.eig.default(A), out))
+    return _TUPLES.linalg_eig(deliver_each(ops.eig.default(input), out))
 
 
 @declare("vectors", "torch.linalg.eigvals")
-def eigvals(A: Tensor, *, out: Tensor | None = None) -> Tensor:
+def eigvals(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`torch.linalg.eigvals`: the values of `eig`. It computes vectors only if a gradient will need them."""
-    return deliver(ops.eigvals.default(A), out)
+    return deliver(ops.eigvals.default(input), out)

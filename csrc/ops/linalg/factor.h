@@ -50,6 +50,9 @@ inline Tensor as_lower(const Tensor& factor, bool upper) { return upper ? factor
 // The first result of torchops::inv_ex, through the dispatcher.
 Tensor inverse_of(const Tensor& a);
 
+// torchops::qr, through the dispatcher.
+Pair reduced_qr(const Tensor& a);
+
 // For a factorisation by itself: on the CPU, with no gradient to compute, torch has nothing that we could leave out.
 inline bool is_one_lapack_call(const CallSite& site, const Tensor& a) {
   return !site.target(a).cuda && !site.differentiates(a);

@@ -119,6 +119,8 @@ struct Qr : Operator {
 
 }  // namespace
 
+Pair reduced_qr(const Tensor& a) { return call<Qr>(a, "reduced"); }
+
 TORCH_LIBRARY_FRAGMENT(torchops, library) { define<Qr, QrGrad>(library); }
 
 }  // namespace torchops

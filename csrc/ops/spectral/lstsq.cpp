@@ -2,10 +2,12 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/linalg_lstsq.h>
+#include <ATen/ops/real.h>
 
 #include "ops/spectral/pinv.h"
 #include "ops/spectral/spectral.h"
 #include "strided/linalg/small/routines/pinv.h"
+#include "strided/linalg/small/routines/qr.h"
 
 namespace torchops {
 namespace {
@@ -63,9 +65,17 @@ struct LstsqGrad : Operator {
 
 struct LstsqSolution : Operator {
   static constexpr const char* name = "_lstsq";
-  static constexpr const char* schema = "(Tensor a, Tensor b) -> Tensor";
+  static constexpr const char* schema = "(Tensor a, Tensor b, bool least_norm) -> Tensor";
 
-  static Tensor kernel(const Tensor& a, const Tensor& b) {
+  // As gels has it, for a matrix of full rank.
+  static Tensor by_qr(const Tensor& a, const Tensor& b, bool tall) {
+    const FullPrecision guard;
+    const auto [q, r] = reduced_qr(adjoint_if(!tall, a));
+    if (tall) return torchops::triangular_solve(r, torchops::matmul(q.mH(), b), /*upper=*/true, /*transpose=*/false);
+    return torchops::matmul(q, torchops::triangular_solve(r.conj(), b, /*upper=*/true, /*transpose=*/true));
+  }
+
+  static Tensor kernel(const Tensor& a, const Tensor& b, bool least_norm) {
     using R = small::Lstsq;
     const LeastSquares system{a, b};
     const SizeVector sizes = system.checked_sizes("lstsq");
@@ -77,15 +87,24 @@ struct LstsqSolution : Operator {
     if (!needs_plan(x)) return x;
     if (a.numel() == 0) return x.zero_();
     const bool tall = a.size(-2) >= a.size(-1);
+    if (!least_norm) {
+      const Tensor solution = by_qr(a, system.as_matrices(b), tall);
+      issue(x, [&](Stream /*stream*/) { system.as_matrices(x).copy_(solution); });
+      return x;
+    }
     const SmallJob job(routine_of<R>(), {{R::A, adjoint_if(tall, a)},
                                          {tall ? R::LongB : R::ShortB, system.as_matrices(b)},
                                          {tall ? R::ShortX : R::LongX, system.as_matrices(x)}});
-    return job.run_or_record("out") ? x : x.copy_(stock(a, b));
+    return job.run_or_record("out") ? x : x.copy_(stock(a, b, least_norm));
   }
 
-  static Tensor stock(const Tensor& a, const Tensor& b) { return std::get<0>(at::linalg_lstsq(a, b, {}, "gels")); }
+  static Tensor stock(const Tensor& a, const Tensor& b, bool /*least_norm*/) {
+    return std::get<0>(at::linalg_lstsq(a, b, {}, "gels"));
+  }
 
-  static auto saved(const Tensor& /*out*/, const Tensor& a, const Tensor& b) { return std::tuple(a, b); }
+  static auto saved(const Tensor& /*out*/, const Tensor& a, const Tensor& b, bool /*least_norm*/) {
+    return std::tuple(a, b);
+  }
   static Pair backward(const Backprop& back, const Tensor& a, const Tensor& b) {
     return LstsqGrad::kernel(a, b, back[0], {back.wants(0), back.wants(1)});
   }
@@ -98,7 +117,8 @@ struct Lstsq : Operator {
 
   static constexpr const char* name = "lstsq";
   static constexpr const char* schema =
-      "(Tensor a, Tensor b, float? rcond=None, *, str? driver=None) -> (Tensor solution, Tensor residuals, Tensor "
+      "(Tensor a, Tensor b, float? rcond=None, *, str? driver=None, bool least_norm=True) -> (Tensor solution, Tensor "
+      "residuals, Tensor "
       "rank, "
       "Tensor singular_values)";
   static constexpr Autograd autograd = Autograd::decomposed;
@@ -106,34 +126,35 @@ struct Lstsq : Operator {
 
   static bool is_gels(Driver driver, at::Device device) { return driver ? *driver == "gels" : !device.is_cpu(); }
 
-  static Results kernel(const Tensor& a, const Tensor& b, std::optional<double> rcond, Driver driver) {
+  static Results kernel(const Tensor& a, const Tensor& b, std::optional<double> rcond, Driver driver, bool least_norm) {
     if (!is_gels(driver, a.device()) || needs_stock(a, b)) return at::linalg_lstsq(a, b, rcond, driver);
     const LeastSquares system{a, b};
-    const Tensor x = call<LstsqSolution>(a, b);
+    const Tensor x = call<LstsqSolution>(a, b, least_norm);
     Tensor residuals = at::empty({0}, real_options(a));
     if (a.sym_size(-2) > a.sym_size(-1)) {
       const FullPrecision guard;
       const Tensor errors = torchops::matmul(a, system.as_matrices(x)) - system.as_matrices(b);
       residuals = (a.is_complex() ? errors.abs() : errors).square().sum(-2);
+    } else if (needs_graph(x)) {
+      residuals = at::real(x).slice(-1, 0, 0).flatten().clone();  // torch's can be differentiated too
     }
     return {x, residuals, a.new_empty({0}, at::kLong), at::empty({0}, real_options(a))};
   }
 
   static Verdict verdict(CallSite& site, const Tensor& a, const Tensor& b, std::optional<double> /*rcond*/,
-                         Driver driver) {
-    const LeastSquares system{a, b};
-    if (!system.solution_sizes()) return kInvalid;
+                         Driver driver, bool /*least_norm*/) {
+    if (!LeastSquares{a, b}.solution_sizes()) return kInvalid;
     if (!is_gels(driver, site.device)) return declined("only the driver gels is ours");
-    const small::Routine& routine = routine_of<small::Lstsq>();
-    // A library's QR has no iteration to wait for, so it catches up at a lower order.
-    constexpr int64_t kMostAlone = 16;
-    const Verdict verdict = spectral_verdict(site, a, routine, Answer::unique, kMostAlone);
-    const Tensor wide = is_tall(a) ? meta_twin(a).mT() : a;
-    return !verdict.is_taken() || has_small_kernel(site, routine, wide, system.as_matrices(meta_twin(b)))
-               ? verdict
-               : kNothingToGain;
+    if (!site.target(a).cuda) return kNothingToGain;
+    return decomposition_verdict(site, is_tall(a) ? a : meta_twin(a).mT(), routine_of<small::Qr>());
   }
-  static std::vector<Rule> replaces() { return {rule<Lstsq>(name, "linalg_lstsq", Keys::autograd)}; }
+
+  // QR solves some systems whose singular values say that they are singular, such as one with a heavily weighted row.
+  // So the switch computes as torch does.
+  static auto as_torch(const Tensor& a, const Tensor& b, std::optional<double> rcond, Driver driver) {
+    return std::tuple(a, b, rcond, driver, false);
+  }
+  static std::vector<Rule> replaces() { return {rule<Lstsq, as_torch>(name, "linalg_lstsq", Keys::autograd)}; }
 };
 
 }  // namespace

@@ -76,7 +76,8 @@ STRIDED_PORTABLE bool factor_eigh(Team& team, SharedMatrix<T>& a, Real<T>* value
   if (wanted) assign_identity(team, vectors);
   tridiagonalise(team, a, values, work, vectors, wanted);
   const bool converged = deflate<1, R>(
-      team, a.rows, [&](int i) { return std::fabs(values[i]); }, [&](int i) -> R& { return work.off_diagonal[i]; },
+      team, a.rows, [&](int i, bool /*strict*/) { return std::fabs(values[i]) + std::fabs(values[i + 1]); },
+      [&](int i) -> R& { return work.off_diagonal[i]; },
       [&](int first, int last, int /*stalls*/) {
         if (team.rank == 0 && first < last) chase_tridiagonal(values, work.off_diagonal, first, last, work.left);
         team.sync();

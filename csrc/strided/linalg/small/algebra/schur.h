@@ -157,8 +157,15 @@ template <class Team, class T>
 STRIDED_PORTABLE bool factor_schur(Team& team, const SharedMatrix<T>& a, const Work<T>& work,
                                    const SharedMatrix<T>& basis, bool wanted) {
   reduce_to_hessenberg(team, a, work, basis, wanted);
+  // Ahues and Tisseur's test also bounds the change in the lower eigenvalue, which matters in a graded matrix.
+  const auto scale = [&](int i, bool strict) {
+    const T upper = a.at(i, i), lower = a.at(i + 1, i + 1);
+    const Real<T> sum = abs1(upper) + abs1(lower), allowed = abs1(lower) * abs1(upper - lower),
+                  above = abs1(a.at(i, i + 1));
+    return strict && allowed < sum * above ? allowed / above : sum;
+  };
   return deflate<2, Real<T>>(
-      team, a.rows, [&](int i) { return abs1(a.at(i, i)); }, [&](int i) -> T& { return a.at(i + 1, i); },
+      team, a.rows, scale, [&](int i) -> T& { return a.at(i + 1, i); },
       [&](int first, int last, int stalls) { chase_hessenberg(team, a, first, last, stalls, basis, wanted); });
 }
 

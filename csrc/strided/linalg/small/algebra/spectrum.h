@@ -73,11 +73,11 @@ STRIDED_PORTABLE void mirror_lower(const Team& team, M& a) {
 }
 
 // Drives a QR iteration on a normalised matrix. `off(i)` refers to the element that couples rows i and i + 1, which is
-// set to zero once it is negligible beside magnitude(i) and magnitude(i + 1). sweep(first, last, stalls) works on the
-// last block of more than kFinalOrder rows, which has had `stalls` sweeps, and shows the team its changes. A team that
-// has finished is given first == last. Returns whether it converged.
-template <int kFinalOrder, class R, class Team, class Magnitude, class Off, class Sweep>
-STRIDED_PORTABLE bool deflate(Team& team, int order, Magnitude magnitude, Off off, Sweep sweep) {
+// set to zero once it is negligible beside scale(i, whether there is time to be strict). sweep(first, last, stalls)
+// works on the last block of more than kFinalOrder rows, which has had `stalls` sweeps, and shows the team its changes.
+// A team that has finished is given first == last. Returns whether it converged.
+template <int kFinalOrder, class R, class Team, class Scale, class Off, class Sweep>
+STRIDED_PORTABLE bool deflate(Team& team, int order, Scale scale, Off off, Sweep sweep) {
   constexpr int kPatience = 8, kMostStalls = 300;
   const auto latest = [](int a, int b) { return greater(a, b); };
   bool converged = true;
@@ -88,7 +88,7 @@ STRIDED_PORTABLE bool deflate(Team& team, int order, Magnitude magnitude, Off of
     const R tolerance = kEpsilon<R> / 2 * static_cast<R>(1 + rounds);
     const R floor = rounds == 0 ? tolerance * tolerance : tolerance;
     for_each(team, 0, last, [&](int i) {
-      if (abs1(off(i)) <= tolerance * (magnitude(i) + magnitude(i + 1)) + floor) off(i) = {};
+      if (abs1(off(i)) <= tolerance * scale(i, rounds == 0) + floor) off(i) = {};
     });
     if (kFinalOrder > 1) team.sync();
     int end = 0, first = 0;

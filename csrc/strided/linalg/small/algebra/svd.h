@@ -115,7 +115,8 @@ STRIDED_PORTABLE bool factor_svd(Team& team, SharedMatrix<T>& a, Real<T>* values
   bidiagonalise(team, a, values, work, shorts, wanted);
   // The steps see the bidiagonal matrix transposed, so their left is the long side.
   const bool converged = deflate<1, R>(
-      team, a.rows, [&](int i) { return std::fabs(values[i]); }, [&](int i) -> R& { return off[i]; },
+      team, a.rows, [&](int i, bool /*strict*/) { return std::fabs(values[i]) + std::fabs(values[i + 1]); },
+      [&](int i) -> R& { return off[i]; },
       [&](int first, int last, int /*stalls*/) {
         bool singular = false;
         for_each(team, first, last,

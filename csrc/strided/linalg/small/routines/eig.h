@@ -89,7 +89,8 @@ struct Eig {
     const Work<T> work(array<Scratch>(team), a.rows);
     const bool wanted = is_given<First>(team);
     auto outcome = normalise(team, a);
-    const R most_residual = 8 * kEpsilon<R> * static_cast<R>(a.rows);
+    // Unbalanced, the small values lose their accuracy, so only vectors that are useless are worth that.
+    constexpr R kMostResidual = R{1} / 128;
     STRIDED_ROLLED
     for (bool again = false, failed = false;; again = true) {
       assign(team, schur, a);
@@ -111,7 +112,7 @@ struct Eig {
       for_each(team, 0, a.rows, [&](int j) {
         const ComplexRow<T> vector{schur, first, j};
         vector.normalise(outcome.one_or_nan());
-        failed |= vector.residual(a, values[j]) > most_residual;
+        failed |= vector.residual(a, values[j]) > kMostResidual;
       });
       failed = holds_for_any_thread(team, failed);
       if (again || !team.any(failed)) break;
