@@ -37,6 +37,13 @@ def is_overload(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
+def aten_packet_name(target: object) -> str | None:
+    """Of `torch.ops.aten.<name>`, where no overload has been chosen."""
+    if not isinstance(target, torch._ops.OpOverloadPacket) or not target._qualified_op_name.startswith("aten::"):
+        return None
+    return str(target.__name__)
+
+
 def writes_an_argument(op: Any) -> bool:
     """It also knows those that do so without declaring it, such as batch_norm."""
     return bool(torch._C._SchemaInfo(op._schema).is_mutable())

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from torchops._compat import (
+    aten_packet_name,
     checkpointed_region,
     example_of,
     is_fake,
@@ -78,6 +79,9 @@ def is_pure(node: Node) -> bool:
         return target.namespace in ("aten", "torchops") and _only_computes(target)
     if node.op == "call_method":
         return _is_pure_name(target)
+    # Torch 2.16 spells properties such as `mT` so. A keyword could name an `out` tensor.
+    if (name := aten_packet_name(target)) is not None:
+        return _is_pure_name(name) and not node.kwargs
     if target in _PURE_FUNCTIONS or getattr(target, "__module__", None) not in _TORCH_MODULES:
         return target in _PURE_FUNCTIONS
     options = inspect.signature(target).bind(*node.args, **node.kwargs).arguments if inspect.isfunction(target) else {}
