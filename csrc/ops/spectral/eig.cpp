@@ -7,47 +7,13 @@
 #include <ATen/ops/linalg_eigvals.h>
 #include <ATen/ops/real.h>
 
-#include "ops/spectral/spectral.h"
+#include "ops/spectral/eigen_grad.h"
 
 namespace torchops {
 namespace {
 
 // The result is complex. A real matrix's gradient is its real part.
-struct EigGrad : Operator {
-  static constexpr const char* name = "eig_grad";
-  static constexpr const char* schema =
-      "(Tensor values, Tensor vectors, Tensor? values_grad, Tensor? vectors_grad) -> Tensor";
-
-  static void check(const Tensor& values, const Tensor& v, const OptionalTensor& dvalues, const OptionalTensor& dv) {
-    check_square(name, "vectors", v);
-    TORCH_CHECK(v.is_complex(), "torchops.", name, ": vectors must be complex, but it is ", v.scalar_type());
-    check_given(name, "values", values, v.options(), with_batch_of(v, {v.sym_size(-1)}));
-    check_given(name, "values_grad", dvalues, v.options(), values.sym_sizes());
-    check_given(name, "vectors_grad", dv, v.options(), v.sym_sizes());
-  }
-
-  static Tensor kernel(const Tensor& values, const Tensor& v, const OptionalTensor& dvalues, const OptionalTensor& dv) {
-    using R = small::EigGrad;
-    check(values, v, dvalues, dv);
-    Tensor da = at::empty_symint(v.sym_sizes(), v.options());
-    if (!needs_plan(da)) return da;
-    const Tensor phases = dv ? status_for(v) : Tensor();
-    const SmallJob job(routine_of<R>(), {{R::Vectors, v.mH()},
-                                         {R::Values, values},
-                                         {R::DValues, or_undefined(dvalues)},
-                                         {R::DVectors, adjoint_if(true, or_undefined(dv))},
-                                         {R::DA, da},
-                                         {R::Info, phases}});
-    if (!job.run("da")) return da.copy_(stock(values, v, dvalues, dv));
-    check_phases(phases, name, "eigenvectors");
-    return da;
-  }
-
-  static Tensor stock(const Tensor& values, const Tensor& v, const OptionalTensor& dvalues, const OptionalTensor& dv) {
-    check(values, v, dvalues, dv);
-    return eigen_gradient(name, values, v, dvalues, dv, /*hermitian=*/false);
-  }
-};
+using EigGrad = EigenGrad<small::EigGrad, /*kHermitian=*/false>;
 
 // A Meta kernel cannot see the device, on which the layout of the vectors depends, so it is told.
 struct LaidOutEig : Operator {

@@ -4,45 +4,12 @@
 #include <ATen/ops/_linalg_eigh.h>
 #include <ATen/ops/empty.h>
 
-#include "ops/spectral/spectral.h"
+#include "ops/spectral/eigen_grad.h"
 
 namespace torchops {
 namespace {
 
-struct EighGrad : Operator {
-  static constexpr const char* name = "eigh_grad";
-  static constexpr const char* schema =
-      "(Tensor values, Tensor vectors, Tensor? values_grad, Tensor? vectors_grad) -> Tensor";
-
-  static void check(const Tensor& values, const Tensor& v, const OptionalTensor& dvalues, const OptionalTensor& dv) {
-    check_square(name, "vectors", v);
-    check_given(name, "values", values, real_options(v), with_batch_of(v, {v.sym_size(-1)}));
-    check_given(name, "values_grad", dvalues, values.options(), values.sym_sizes());
-    check_given(name, "vectors_grad", dv, v.options(), v.sym_sizes());
-  }
-
-  static Tensor kernel(const Tensor& values, const Tensor& v, const OptionalTensor& dvalues, const OptionalTensor& dv) {
-    using R = small::EighGrad;
-    check(values, v, dvalues, dv);
-    Tensor da = at::empty_symint(v.sym_sizes(), v.options());
-    if (!needs_plan(da)) return da;
-    const Tensor phases = v.is_complex() && dv ? status_for(v) : Tensor();
-    const SmallJob job(routine_of<R>(), {{R::Vectors, v.mH()},
-                                         {R::Values, values},
-                                         {R::DValues, or_undefined(dvalues)},
-                                         {R::DVectors, adjoint_if(true, or_undefined(dv))},
-                                         {R::DA, da},
-                                         {R::Info, phases}});
-    if (!job.run("da")) return da.reset(), stock(values, v, dvalues, dv).contiguous();
-    check_phases(phases, name, "eigenvectors");
-    return da;
-  }
-
-  static Tensor stock(const Tensor& values, const Tensor& v, const OptionalTensor& dvalues, const OptionalTensor& dv) {
-    check(values, v, dvalues, dv);
-    return eigen_gradient(name, values, v, dvalues, dv, /*hermitian=*/true);
-  }
-};
+using EighGrad = EigenGrad<small::EighGrad, /*kHermitian=*/true>;
 
 struct Eigh : Operator {
   static constexpr const char* name = "eigh";

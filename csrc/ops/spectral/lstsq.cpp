@@ -117,10 +117,8 @@ struct Lstsq : Operator {
 
   static constexpr const char* name = "lstsq";
   static constexpr const char* schema =
-      "(Tensor a, Tensor b, float? rcond=None, *, str? driver=None, bool least_norm=True) -> (Tensor solution, Tensor "
-      "residuals, Tensor "
-      "rank, "
-      "Tensor singular_values)";
+      "(Tensor a, Tensor b, float? rcond=None, *, str? driver=None, bool least_norm=True) -> "
+      "(Tensor solution, Tensor residuals, Tensor rank, Tensor singular_values)";
   static constexpr Autograd autograd = Autograd::decomposed;
   static constexpr Autocast autocast = Autocast::float32_on_cpu;
 
