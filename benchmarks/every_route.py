@@ -29,6 +29,7 @@ PRODUCTS = [
     ((2, 2501, 3), (2, 3, 4)),
     ((9, 1, 264), (9, 264, 1)),
     ((1, 197), (197, 35)),
+    ((5, 1, 301), (5, 301, 72)),
     ((1301, 1, 7, 2), (1, 16, 2, 3)),
     ((2, 3, 49, 36), (2, 3, 36, 70)),
     ((9, 3, 40, 130), (3, 130, 136)),
@@ -122,6 +123,10 @@ def _problems(family: str) -> Iterator[w.Workload]:
             yield w.cholesky(f"cholesky {name}", batch, n, dtype)
             for op in ("det", "slogdet", "qr", "matrix_exp"):
                 yield w.decomposition(f"{op} {name}", op, (min(batch, 70), n + 5 * (op == "qr" and n > 3), n), dtype)
+            # The values crowd together as the order grows, and vectors in single precision then miss the bound.
+            has_exact_vectors = n <= 3 or dtype.to_real() == w.F64
+            for op in ("pinv", "eigvalsh", "eigh", "svd", "eigvals") if has_exact_vectors and n <= 40 else ("pinv",):
+                yield w.spectral(f"{op} {name}", op, (min(batch, 70), n + 2 * (op == "pinv"), n), dtype)
             yield w.cholesky_solve(f"cholesky_solve {name}", (batch, n, n), (batch, n, 9), dtype)
             yield from (w.pivoted(f"{columns} columns {name}", batch, n, dtype, columns) for columns in (0, 5))
 
@@ -166,8 +171,9 @@ def cases(route: str, device: str) -> Iterator[tuple[w.Workload, Explanation]]:
 def check(route: str, case: w.Workload, device: str, tolerance: float | None = None) -> None:
     inputs = case.inputs(device)
     wide = [t.to(torch.promote_types(t.dtype, w.F64)) if is_differentiable(t) else t for t in inputs]
-    grad = torch.randn_like(case.call(STOCK, *wide)).to(inputs[0].dtype)
-    expected = training_step(partial(case.call, STOCK), wide, grad.to(wide[0].dtype))()
+    out, dtype = case.call(STOCK, *wide), inputs[0].dtype
+    grad = torch.randn_like(out).to(dtype if out.is_complex() else dtype.to_real())
+    expected = training_step(partial(case.call, STOCK), wide, grad.to(out.dtype))()
     with torchops.routes(route):
         results = training_step(partial(case.call, torchops), inputs, grad)()
     for place, (got, want) in enumerate(zip(results, expected, strict=True)):

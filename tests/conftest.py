@@ -34,7 +34,7 @@ def device(request):
         *(("cpu", name) for name in ("auto", "reference", "cuda_plans")),
         *(
             pytest.param(("cuda", name), marks=pytest.mark.cuda)
-            for name in ("auto", "reference", "vendor", "kernels", "mma", "warp", "dmma", "shallow")
+            for name in ("auto", "reference", "vendor", "kernels", "mma", "warp", "dmma", "shallow", "gemv")
         ),
     ],
     ids="-".join,
@@ -67,7 +67,9 @@ def any_gain(monkeypatch):
 
     def taking(*args, **kwargs):
         swap = judge(*args, **kwargs)
-        swap.taken |= swap.reason.startswith(("nothing to gain", "it would take more memory"))
+        swap.taken |= swap.reason.startswith(
+            ("nothing to gain", "it would take more memory", "torchops has no kernel for this size")
+        )
         return swap
 
     monkeypatch.setattr(Trial, "judge", taking)

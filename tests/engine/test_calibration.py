@@ -49,7 +49,7 @@ def test_another_architecture_gets_a_file_of_its_own(tmp_path, gpu, architecture
 def test_the_fit_moves_towards_the_constants_that_gave_the_times():
     truth = START * (0.3 * torch.randn(len(START), generator=torch.Generator().manual_seed(0))).exp()
     samples = []
-    for i, product in enumerate(calibrate.products(120, seed=0)):
+    for i, product in enumerate(calibrate.products(240, seed=0)):
         operands = product.inputs("meta")
         for route in calibrate.contenders(operands, truth, "H100"):
             samples.append(

@@ -5,7 +5,8 @@ from itertools import islice
 import pytest
 import torch
 from every_route import cases, check, takes
-from processes import ROOT, python
+from gpu import usable_capability
+from processes import PACKAGE, ROOT, python
 
 import torchops
 from torchops.diagnostics.routes import route_names
@@ -26,7 +27,7 @@ def test_the_problems_reach_it(route):
 @pytest.mark.parametrize("route", ON_A_GPU)
 def test_its_values_on_a_gpu(route):
     chosen = list(islice(cases(route, "cuda"), 60))
-    if not chosen and torch.cuda.get_device_capability() != (9, 0):
+    if not chosen and usable_capability() != (9, 0):
         pytest.skip("this GPU does not have the route")
     assert chosen
     for case, _ in chosen:
@@ -68,7 +69,9 @@ def test_the_ablation_finds_the_workloads_that_a_route_takes():
 
 
 def test_two_builds_are_timed_in_turn():
-    output = python("benchmarks/compare_builds.py", ROOT, ROOT, "solve", "--sweep", 1, "--rounds", 2)
+    output = python(
+        "benchmarks/compare_builds.py", PACKAGE.parent, PACKAGE.parent, "solve", "--sweep", 1, "--rounds", 2
+    )
     assert output.count(" us -> ") == 1
     assert "solve: geometric mean" in output
-    assert "holds no built" in python("benchmarks/compare_builds.py", ROOT, ROOT / "docs", status=2)
+    assert "holds no built" in python("benchmarks/compare_builds.py", PACKAGE.parent, ROOT / "docs", status=2)

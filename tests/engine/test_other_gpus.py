@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from gpu import usable_capability
 from layouts import FLOATING, meta
 
 import torchops
@@ -68,8 +69,8 @@ def test_an_unknown_gpu_is_refused_with_the_known_ones():
 
 @pytest.mark.cuda
 def test_an_h100_describes_itself_as_its_published_figures_do():
-    if torch.cuda.get_device_name() != "NVIDIA H100 80GB HBM3":
-        pytest.skip("needs an H100 SXM")
+    if torch.cuda.get_device_name() != "NVIDIA H100 80GB HBM3" or usable_capability() != (9, 0):
+        pytest.skip("needs an H100 SXM, and a build for it")
     for workload in [*WORKLOADS, *random_workloads(100, 5)]:
         own, known = (
             plan(gpu, *workload.inputs("meta"), op=partial(workload.call, torchops)) for gpu in ("cuda", "H100")

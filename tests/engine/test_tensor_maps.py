@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gpu import usable_capability
 from layouts import make
 from oracle import assert_multilinear
 
@@ -60,7 +61,7 @@ def test_each_shape_of_map_loads_either_factor(layout):
         y = torch.randint(-1, 2, (*batch, 120, 136), device="cuda").to(x.dtype)
         expected = x.double() @ y.double()
         with torchops.routes("matmul.wgmma"):
-            if torch.cuda.get_device_capability() == (9, 0):
+            if usable_capability() == (9, 0):
                 assert torchops.explain("matmul", x, y, quiet=True)["out"].route == "wgmma"
             assert torch.equal(torchops.matmul(x, y).double(), expected)
             assert torch.equal(torchops.matmul(y.mT, x.mT).double(), expected.mT)
@@ -77,7 +78,7 @@ def test_the_sum_of_a_gradient_spans_the_axes_of_a_map(layout):
 def ragged_product():
     """A product whose left factor TMA loads, with a result that cuBLAS would write misaligned."""
     x, y = make((64, 1024, 128), torch.bfloat16, "cuda"), make((64, 128, 1001), torch.bfloat16, "cuda")
-    if torch.cuda.get_device_capability() == (9, 0):
+    if usable_capability() == (9, 0):
         assert torchops.explain("matmul", x, y, quiet=True)["out"].route == "wgmma"
     return x, y
 
@@ -85,7 +86,7 @@ def ragged_product():
 @pytest.mark.cuda
 def test_a_product_leaves_a_green_context_current():
     green_contexts = pytest.importorskip("torch.cuda.green_contexts")
-    if not green_contexts.SUPPORTED or torch.cuda.get_device_capability() != (9, 0):
+    if not green_contexts.SUPPORTED or usable_capability() != (9, 0):
         pytest.skip("needs green contexts and Hopper")
     x, y = ragged_product()
     expected = torchops.matmul(x, y)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gpu import usable_capability
 from layouts import FLOATING, make
 from oracle import assert_multilinear, exact, with_gradients
 
@@ -92,7 +93,7 @@ def test_a_warp_reaches_offsets_just_under_2_to_the_31():
 @pytest.mark.large
 @pytest.mark.parametrize(("batch", "rows"), [(1, 2**25 - 1), (8209, 4096)], ids=["in a matrix", "past them in a batch"])
 def test_a_gathered_tile_reaches_offsets_of_31_bits(batch, rows):
-    if torch.cuda.get_device_capability() < (9, 0):
+    if usable_capability() < (9, 0):
         pytest.skip("needs compute capability 9.0")
     x, y = make((batch, rows, 1), torch.float32, "cuda"), make((batch, 1, 64), torch.float32, "cuda")
     with torchops.routes("dmma"):

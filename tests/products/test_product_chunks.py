@@ -9,7 +9,7 @@ from oracle import exact, with_gradients
 
 import torchops
 from torchops.bench.timing import STOCK
-from torchops.bench.workloads import WORKLOADS
+from torchops.bench.workloads import WORKLOADS, affine, contraction, product
 from torchops.diagnostics.measure import peak_bytes, training_step
 
 BF16, MIB = torch.bfloat16, 2**20
@@ -99,3 +99,39 @@ def test_no_sum_is_split_where_torch_forbids_it():
         assert "into a sum" not in str(torchops.explain("matmul", x, y, quiet=True))
     finally:
         matmul.allow_bf16_reduced_precision_reduction = True
+
+
+def triangle(residues, items=1):
+    return contraction("", "bikc,bkjc->bijc", BF16, b=items, i=residues, j=residues, k=residues, c=64)
+
+
+# With each, how many of the operands torch holds a copy of at its peak.
+SIZED = {
+    **{f"triangle of {n}": (triangle(n), 1) for n in (200, 300, 500)},
+    **{f"two triangles of {n}": (triangle(n, 2), 2) for n in (100, 200, 300)},
+    **{f"addmm of {m}": (affine("", m, 300, 1001, BF16), 0) for m in (2000, 12000, 50000)},
+    **{f"{b} odd matrices": (product("", (b, 257, 1024), (b, 1024, 257), BF16), 0) for b in (6, 40)},
+}
+
+
+@pytest.mark.parametrize("name", SIZED)
+def test_the_planned_peak_is_near_torchs_at_every_size(name):
+    workload, copies = SIZED[name]
+    inputs = workload.inputs("meta")
+    forward = partial(workload.call, torchops)
+    out = forward(*inputs)
+    # The incoming gradient lies as the result does, as it would after an elementwise operator.
+    order = sorted(range(out.dim()), key=out.stride, reverse=True)
+    plan = torchops.explain(lambda *xs: forward(*xs).permute(order), *inputs, quiet=True)
+    held = sum(t.nbytes for t in (*inputs, out))
+    saved = sum(step.copied_bytes for step in plan.forward if step.result == "saved")
+    for steps, results in ((plan.forward, out.nbytes), (plan.backward, held)):
+        sums = sum(step.scratch_bytes for step in steps if step.route == "copy")
+        scratch = max(step.scratch_bytes for step in steps if step.route != "copy")
+        assert results + saved + sums + scratch <= 1.25 * (held + copies * inputs[-1].nbytes)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", SIZED)
+def test_the_peak_is_near_torchs_at_every_size(name):
+    test_the_peak_is_near_torchs(SIZED[name][0])

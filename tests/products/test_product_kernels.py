@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from layouts import FLOATING, GATHERED_TILES, LAYOUTS, make
+from gpu import usable_capability
+from layouts import FLOATING, GATHERED_TILES, LAYOUTS, REAL, make
 from oracle import assert_multilinear, with_gradients
 
 import torchops
@@ -27,7 +28,7 @@ def check(shapes, dtypes, routes, expected, one_pass):
     with torchops.routes(routes):
         for turn, (mix, dtype) in enumerate(zip(mixes, itertools.cycle(dtypes))):
             x, y, grad = (make(shape, dtype, "cuda", name) for shape, name in zip((*shapes, out), mix, strict=True))
-            if turn == 0 and torch.cuda.get_device_capability() == (9, 0):
+            if turn == 0 and usable_capability() == (9, 0):
                 steps = torchops.explain("matmul", x, y, quiet=True).steps
                 assert [step.route for step in steps] == [expected] * 3
                 assert ("in the same kernel" in steps[-1].detail) == one_pass
@@ -70,7 +71,7 @@ def test_a_small_operand_that_every_tile_reads(shapes, small, routes):
     with torchops.routes(routes):
         for layout, dtype in zip(LAYOUT_NAMES, itertools.cycle(HALF)):
             x, y = (make(shape, dtype, "cuda", layout) for shape in shapes)
-            if (layout, routes, torch.cuda.get_device_capability()) == ("contiguous", "kernels", (9, 0)):
+            if (layout, routes, usable_capability()) == ("contiguous", "kernels", (9, 0)):
                 assert f"keeps {small}" in torchops.explain("matmul", x, y, quiet=True)["out"].detail
             assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((x @ y).shape, dtype, "cuda"))
 
@@ -124,6 +125,62 @@ def test_an_addend_in_gathered_tiles(m, k, n, dtype):
 )
 def test_runs_of_short_sums(shapes, dtype):
     check(shapes, [dtype], "shallow", "shallow", one_pass=False)
+
+
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((37, 1, 2049), (37, 2049, 64)),
+        ((3001, 13, 72), (3001, 72, 1)),
+        ((5, 3, 1, 301), (5, 3, 301, 2056)),
+        ((1203, 1, 8), (1203, 8, 1)),
+        ((2, 4133, 1), (2, 1, 24)),
+        ((7, 1040), (1040, 1)),
+        ((901, 8, 16), (901, 16, 8)),
+    ],
+    ids=str,
+)
+def test_lines_that_are_moved_in_vectors(shapes, dtype):
+    with torchops.routes("gemv"):
+        assert torchops.explain("matmul", *(make(s, dtype, "cuda") for s in shapes), quiet=True)["out"].route == "gemv"
+        for layout in ("contiguous", "transposed", "heads", "padded", "rotated", "expanded_first"):
+            x, y = (make(shape, dtype, "cuda", layout) for shape in shapes)
+            assert_multilinear(torchops.matmul, torch.matmul, [x, y], make((x @ y).shape, dtype, "cuda"))
+
+
+@pytest.mark.parametrize("dtype", REAL, ids=str)
+@pytest.mark.parametrize(("m", "k", "n"), [(7, 4, 8), (1, 301, 16), (13, 24, 1)])
+def test_an_addend_beside_lines_that_are_moved_in_vectors(m, k, n, dtype):
+    ours, stock = (partial(space.baddbmm, beta=0.5, alpha=0.25) for space in (torchops, torch))
+    with torchops.routes("gemv"):
+        for addend in ((501, m, n), (n,)):
+            inputs = [make(shape, dtype, "cuda") for shape in (addend, (501, m, k), (501, k, n))]
+            assert torchops.explain(ours, *inputs, quiet=True)["out"].route == "gemv"
+            assert_multilinear(ours, stock, inputs, make((501, m, n), dtype, "cuda"), added=True)
+
+
+@pytest.mark.parametrize(
+    ("items", "m", "k", "n"),
+    [(1, 20001, 147, 250), (1, 9000, 500, 331), (1, 30000, 250, 36), (1, 16000, 40, 1003), (150, 197, 64, 509)],
+)
+def test_the_kernel_of_dy_sums_the_gradient_of_a_bias(items, m, k, n):
+    """Small integers keep every sum exact."""
+    batch, name = ((items,), "baddbmm") if items > 1 else ((), "addmm")
+    ours, stock = (partial(getattr(space, name), alpha=2) for space in (torchops, torch))
+    summed = 0
+    for dtype, (y_layout, g_layout) in zip(itertools.cycle(HALF), itertools.product(LAYOUT_NAMES[:2], repeat=2)):
+        bias, x, y, grad = (
+            torch.randint(-1, 2, shape, device="cuda").to(dtype)
+            for shape in ((items, 1, n) if batch else (n,), (*batch, m, k), (*batch, k, n), (*batch, m, n))
+        )
+        inputs = [bias, x, LAYOUTS[y_layout](y)]
+        with torchops.routes("matmul.wgmma"):
+            summed += torchops.explain(ours, *inputs, quiet=True)["dbias"].route == "wgmma"
+            got = with_gradients(ours, inputs, LAYOUTS[g_layout](grad))
+        want = with_gradients(stock, [t.double() for t in inputs], grad.double())
+        torch.testing.assert_close(got, [t.to(dtype) for t in want], rtol=0, atol=0)
+    assert summed or usable_capability() != (9, 0)
 
 
 @pytest.mark.parametrize("dtype", [*HALF, torch.float64], ids=str)
@@ -277,7 +334,7 @@ def test_each_item_adds_a_row_of_its_own(routes, items, m, k, n):
 
 
 @pytest.mark.parametrize(
-    ("rows", "terms", "columns"), itertools.product([20001, 20004], [147, 250, 500, 256], [64, 147, 331])
+    ("rows", "terms", "columns"), [*itertools.product([20001, 20004], [147, 250, 500, 256], [64, 147, 331])]
 )
 def test_odd_extents_with_several_tiles_to_a_block(rows, terms, columns):
     """Small integers keep every sum exact. The small factor is packed where that pays."""
@@ -294,10 +351,13 @@ def test_odd_extents_with_several_tiles_to_a_block(rows, terms, columns):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("shape", [(256, 256, 128), (296, 304, 96), (264, 520, 80)], ids=str)
+@pytest.mark.parametrize("shape", [(256, 256, 128), (296, 304, 96), (264, 520, 80), (203, 301, 40)], ids=str)
 def test_large_operands_whose_batch_is_innermost_are_packed(shape, dtype):
     m, k, items = shape
     x, y = (torch.randint(-1, 2, (*s, items), device="cuda").to(dtype).permute(2, 0, 1) for s in ((m, k), (k, m)))
+    grad = torch.randint(-1, 2, (items, m, m), device="cuda").to(dtype)
     with torchops.routes("vendor"):
         assert torchops.explain("matmul", x, y, quiet=True)["out"].copied_bytes > 0
-        assert torch.equal(torchops.matmul(x, y), (x.double() @ y.double()).to(dtype))
+        got = with_gradients(torchops.matmul, [x, y], grad)
+    want = with_gradients(torch.matmul, [x.double(), y.double()], grad.double())
+    torch.testing.assert_close(got, [t.to(dtype) for t in want], rtol=0, atol=0)

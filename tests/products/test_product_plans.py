@@ -119,6 +119,28 @@ def test_a_short_half_sum_into_odd_rows_is_not_left_to_blas(terms):
     assert avoids("blas", plan(meta(250000, terms), meta(terms, 197))["out"])
 
 
+def test_aligned_matrices_times_vectors_are_read_in_vectors():
+    explanation = plan(meta(700, 1, 3001), meta(700, 3001, 128))
+    assert ([step.route for step in explanation.steps], explanation.copied_bytes) == (["gemv"] * 3, 0)
+    with torchops.routes("gemv"):
+        assert plan(meta(700, 1, 3001), meta(700, 3001, 127))["out"].route == "blas"
+
+
+def test_addends_are_not_left_to_threads_that_would_wait_for_each():
+    shapes = (10**6, 8, 8), (10**6, 8, 4), (10**6, 8, 4)
+    c, x, y = (meta(*shape, dtype=F32) for shape in shapes)
+    assert torchops.explain(torchops.baddbmm, c, x, y.mT, quiet=True)["out"].route == "tiny"
+
+
+def test_the_kernel_of_dy_sums_the_gradient_of_a_bias():
+    for op, shapes in (
+        ("addmm", [(333,), (10**5, 201), (201, 333)]),
+        ("baddbmm", [(200, 1, 1001), (200, 1001, 128), (200, 128, 1001)]),
+    ):
+        explanation = plan(*(meta(*shape) for shape in shapes), op=op)
+        assert (explanation["dy"].route, explanation["dbias"].detail) == ("wgmma", "in the same kernel")
+
+
 def test_a_dozen_terms_are_shallow():
     assert plan(meta(10**6, 3, 12), meta(10**6, 12, 1))["out"].route == "shallow"
 
@@ -287,7 +309,7 @@ def test_a_bias_that_the_epilogue_cannot_take_is_copied_and_priced():
     with torchops.routes("tiny"):
         forced = plan(bias, x, y, op="addmm")["out"]
     assert (forced.route, "copies the addend" in forced.detail, forced.copied_bytes) == ("tiny", True, 64 * 10**6)
-    assert plan(x, y)["out"].route in ("tiny", "shallow")
+    assert plan(x, y)["out"].route in ("tiny", "shallow", "gemv")
     assert "bias in the epilogue" in plan(bias, x, y, op="addmm")["out"].detail
 
 

@@ -54,7 +54,25 @@ fragment.impl("_einsum_path", _path, "CompositeExplicitAutograd")
 
 @declare("products", "torch.einsum")
 def einsum(*args: Any) -> Tensor:
-    """`torch.einsum`: an equation and then the operands, or a list of them; or each operand and then its sublist."""
+    """Multiplies tensors and sums over the axes that an equation names, as `torch.einsum` does.
+
+    The equation gives each axis a letter. `"bik,bkj->bij"` means `out[b, i, j] = sum_k x[b, i, k] * y[b, k, j]`: a
+    letter that the result lacks is summed over. `...` stands for any further axes, and an axis of size 1 broadcasts.
+    Three operands or more are multiplied in pairs, in the order that `torch.einsum` would take.
+
+    Args:
+        *args: An equation and then the operands, or an equation and a list of them. In torch's other form, each operand
+            is followed by a list of integers that label its axes, and a last list may label the result's.
+
+    Returns:
+        A tensor with an axis for each letter after `->`. Without an arrow, those are the letters that appear once, in
+        alphabetical order.
+
+    Example:
+        >>> queries, documents = torch.ones(2, 5, 16), torch.ones(30, 7, 16)
+        >>> torchops.einsum("qid,pjd->qpij", queries, documents).shape
+        torch.Size([2, 30, 5, 7])
+    """
     if len(args) < 2:
         raise ValueError("torchops.einsum: give an equation and its operands, or an operand and its subscripts")
     if isinstance(args[0], Tensor):

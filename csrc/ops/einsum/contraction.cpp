@@ -11,12 +11,16 @@ struct Contraction : Operator {
       "(Tensor x, Tensor y, SymInt[] sizes, SymInt[] strides, bool exact=False) -> Tensor";
   static constexpr bool reads_lazy_views = true;
 
-  static void check(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides) {
-    check_alike(name, "x", x, "y", y);
+  static void check_shapes(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides) {
     check_dense(name, "strides", sizes, strides);
     const auto both = broadcast_sizes(x.sym_sizes(), y.sym_sizes());
     TORCH_CHECK(both && x.dim() == y.dim() && sizes.size() == both->size() && broadcast_sizes(*both, sizes),
                 "torchops.", name, ": x ", x.sym_sizes(), " and y ", y.sym_sizes(), " cannot be contracted to ", sizes);
+  }
+
+  static void check(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides) {
+    check_alike(name, "x", x, "y", y);
+    check_shapes(x, y, sizes, strides);
     TORCH_CHECK(is_blas_type(x.scalar_type()), "torchops.", name, " takes floating types, not ", x.scalar_type());
   }
 
@@ -42,6 +46,19 @@ struct Contraction : Operator {
   static Tensor record(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact) {
     return record_contraction(x, y, {geometry_of(x), geometry_of(y), {sizes.vec(), strides.vec()}}, exact);
   }
+
+  static Tensor mapped(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact) {
+    check_shapes(x, y, sizes, strides);  // autocast is still to come
+    SizeVector all_sizes{mapping_of(x, y).size()};
+    SizeVector all_strides{1};
+    for (size_t d = 0; d < sizes.size(); ++d) {
+      all_sizes.push_back(sizes[d]), all_strides.push_back(strides[d]);
+      all_strides[0] *= sizes[d].max(1);
+    }
+    return call_mapped<Contraction>({x.dim(), y.dim()}, x, y, Sizes(all_sizes), Sizes(all_strides), exact);
+  }
+
+  static Tensor transformed(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact);
 };
 
 // Both gradients at once, so that one packed copy of the incoming gradient can serve them. It is not differentiable.
@@ -84,6 +101,25 @@ struct ContractionDerivative {
     return contraction_gradients(only_if(back.wants(1), x), only_if(back.wants(0), y), back[0], dx, dy, exact);
   }
 };
+
+struct ContractionRules : ContractionDerivative {
+  static auto saved(const Tensor& out, const Tensor& x, const Tensor& y, Sizes /*sizes*/, Sizes /*strides*/,
+                    bool exact) {
+    return ContractionDerivative::saved(out, x, y, {geometry_of(x), geometry_of(y)}, exact);
+  }
+
+  static Tensor tangent(const Tangents& d, const Tensor& /*out*/, const Tensor& x, const Tensor& y, Sizes sizes,
+                        Sizes strides, bool exact) {
+    const auto times = [&](const Tensor& other) {
+      return [&](const Tensor& own) { return contraction(own, other, sizes, strides, exact); };
+    };
+    return plus(through(d[0], times(y)), through(d[1], times(x)));
+  }
+};
+
+Tensor Contraction::transformed(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact) {
+  return call_differentiated<Contraction, ContractionRules>(x, y, sizes, strides, exact);
+}
 
 // On the CPU, torch's einsum is cast only where it reaches bmm.
 Tensor autocast_contraction(const Tensor& x, const Tensor& y, Sizes sizes, Sizes strides, bool exact) {

@@ -11,7 +11,7 @@ namespace {
 bool are_plain_and_alike(at::TensorList operands) {
   return std::all_of(operands.begin(), operands.end(), [&](const Tensor& t) {
     return is_blas_type(t.scalar_type()) && t.scalar_type() == operands[0].scalar_type() &&
-           t.device() == operands[0].device() && !needs_stock(t);
+           t.device() == operands[0].device() && !is_foreign(t);
   });
 }
 
@@ -162,7 +162,9 @@ struct MultiplySum : Operator {
     const auto terms = static_cast<double>((dims.outputs() * dims.length()).expect_int());
     const Cost fused = Cost::of_launch(
         std::max(pass.device, terms / target.profile().torch.inductor_terms_per_us * strided::gemm::slowness(target)));
-    Cost ours = pricing.stock.total() + Cost{.device = pricing.stock.calls * pass.device};
+    // Within a step, a call of cuBLAS takes the host this many microseconds, and Inductor's own kernel would make none.
+    constexpr double kBlasHostMicroseconds = 100;
+    Cost ours = pricing.stock.total() + pricing.stock.calls * Cost{pass.device, kBlasHostMicroseconds};
     const int64_t copied = (site.is_shared(x) ? bytes_of(x) : 0) + (site.is_shared(y) ? bytes_of(y) : 0);
     ours.peak_bytes = std::max<int64_t>(copied - most_scratch(pricing.bytes), 0);
     return weigh(site, ours, pricing.stock.calls * fused, "it is a matrix product");

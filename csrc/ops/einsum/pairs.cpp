@@ -5,7 +5,9 @@
 #include <numeric>
 
 #include "ops/compat/dispatcher.h"
+#include "ops/einsum/saving.h"
 #include "ops/reductions/records.h"
+#include "ops/support/snapshot.h"
 
 namespace torchops {
 
@@ -69,9 +71,13 @@ Geometry Factors::stored(std::initializer_list<const at::DimVector*> groups) con
 
 Tensor Steps::sum(const Tensor& t, at::IntArrayRef dims) { return torchops::sum(t, dims, /*keepdim=*/true); }
 
-Tensor Steps::contract(const Factors& factors) {
-  const auto [sizes, strides] = factors.result();
-  return contraction(factors.x, factors.y, sizes, strides);
+Tensor Steps::contract(const Factors& f) {
+  const Geometry result = f.result();
+  const auto [packs_x, packs_y] = saves_packed(f);
+  if (!packs_x && !packs_y) return contraction(f.x, f.y, result.sizes, result.strides);
+  const Tensor x = packs_x ? snapshot(f.x, packed_order(f, true)) : f.x;
+  const Tensor y = packs_y ? snapshot(f.y, packed_order(f, false)) : f.y;
+  return record_contraction(x, y, {geometry_of(f.x), geometry_of(f.y), result}, /*exact=*/false);
 }
 
 Tensor contract_pair(const Tensor& left, const Tensor& right, c10::function_ref<bool(int64_t)> is_needed,

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 
+#include "ops/einsum/saving.h"
 #include "ops/reductions/passes.h"
 #include "ops/support/memo.h"
 #include "ops/support/snapshot.h"
@@ -11,19 +12,6 @@ namespace torchops {
 namespace {
 
 constexpr Verdict kNotAsAWhole = declined("nothing to gain as a whole");
-
-// A factor as torch's bmm takes it.
-Grouped grouped(const Factors& f, bool is_x, bool wants_gradient = false) {
-  const Tensor& t = is_x ? f.x : f.y;
-  const auto axes = [&](const at::DimVector& places) {
-    strided::Axes<1> group;
-    for (auto place = places.rbegin(); place != places.rend(); ++place) {
-      if (t.size(*place) > 1) group.push_back({t.size(*place), {t.stride(*place)}});
-    }
-    return group;
-  };
-  return {t, axes(f.batch), axes(is_x ? f.rows : f.summed), axes(is_x ? f.summed : f.columns), wants_gradient};
-}
 
 bool is_view_of_any(const Tensor& t, at::TensorList tensors) {
   return std::any_of(tensors.begin(), tensors.end(), [&](const Tensor& other) { return t.is_alias_of(other); });
@@ -37,15 +25,7 @@ std::array<Tensor, 2> as_einsum_keeps(const Factors& f, at::TensorList operands,
   for (const size_t i : {0, 1}) {
     Tensor& t = kept.at(i);
     if (!saves.at(i) || !is_view_of_any(t, operands) || !grouped(f, i == 0).is_copied()) continue;
-    // Each group becomes one axis, as BLAS wants it. The summed one goes innermost, unless the other lies so already.
-    const auto is_innermost = [&](int64_t place) { return t.size(place) > 1 && t.stride(place) == 1; };
-    const at::DimVector& own = i == 0 ? f.rows : f.columns;
-    const bool turned = std::any_of(own.begin(), own.end(), is_innermost);
-    at::DimVector order = f.batch;
-    for (const at::DimVector* group :
-         {turned ? &f.summed : &f.rows, turned ? &f.rows : &f.columns, turned ? &f.columns : &f.summed})
-      order.append(*group);
-    t = keep(t, order);
+    t = keep(t, packed_order(f, i == 0));
   }
   return kept;
 }

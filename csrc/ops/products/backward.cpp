@@ -1,10 +1,9 @@
 // The gradients that the products share, and their autograd Functions.
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty_strided.h>
-#include <ATen/ops/matmul.h>
 #include <c10/util/strides.h>
 
-#include "ops/products/product.h"
+#include "ops/products/transformed.h"
 #include "ops/reductions/records.h"
 
 namespace torchops {
@@ -57,20 +56,16 @@ struct BothGradients : Operator {
     const bool y_vector = y_sizes.size() == 1;
     Tensor grad = y_vector ? g.unsqueeze(-1) : g;
     if (x_vector) grad = grad.unsqueeze(-2);
-    const auto finish = [&](const Tensor& full, Sizes sizes) {
-      const Tensor sum = full.sum_to_size_symint(sizes).to(g.scalar_type());
+    const auto gradient = [&](const Tensor& left, const Tensor& right, bool transposed, Sizes sizes) {
+      const Tensor sum =
+          (transposed ? product_summed_to(right.mT(), left.mT(), sizes) : product_summed_to(left, right, sizes))
+              .to(g.scalar_type());
       return to_complex(alpha) == 1.0 ? sum : sum.mul(alpha);
     };
     Tensor dx;
     Tensor dy;
-    if (y) {
-      const Tensor full = at::matmul(grad, (y_vector ? y->unsqueeze(-1) : transposed_if(ty, *y)).mH());
-      dx = finish(transposed_if(tx && !x_vector, full), x_sizes);
-    }
-    if (x) {
-      const Tensor full = at::matmul((x_vector ? x->unsqueeze(0) : transposed_if(tx, *x)).mH(), grad);
-      dy = finish(transposed_if(ty || y_vector, full), y_sizes);
-    }
+    if (y) dx = gradient(grad, (y_vector ? y->unsqueeze(-1) : transposed_if(ty, *y)).mH(), tx && !x_vector, x_sizes);
+    if (x) dy = gradient((x_vector ? x->unsqueeze(0) : transposed_if(tx, *x)).mH(), grad, ty || y_vector, y_sizes);
     return {dx, dy};
   }
 
@@ -168,7 +163,18 @@ Tensor addend_gradient(const Tensor& g, const Geometry& addend, const at::Scalar
   return with_strides(sum, addend.strides);
 }
 
-// dx, dy and the gradient of a bias that was added to every row. It is not differentiable. Where one pass does not give
+// Whether x and y are two batches of the same size, which has a bias for each item.
+bool are_paired(const Tensor& x, const Tensor& y) {
+  return x.dim() == 3 && y.dim() == 3 && TORCH_STATICALLY_KNOWN_TRUE(x.sym_size(0).sym_eq(y.sym_size(0)));
+}
+
+// A bias that is added to every row that one matrix of y gives.
+Geometry row_bias(const Tensor& y, const Tensor& g) {
+  const c10::SymInt n = g.sym_size(-1);
+  return y.dim() == 2 ? Geometry{{n}, {1}} : Geometry{{g.sym_size(0), 1, n}, {n, n, 1}};
+}
+
+// dx, dy and the gradient of such a bias. It is not differentiable. Where no product's kernel gives
 // it, the bias's is our sum, because cuBLASLt's epilogue for it measured slower.
 struct WithBiasGradient : Operator {
   static constexpr const char* name = "_affine_grad";
@@ -181,15 +187,15 @@ struct WithBiasGradient : Operator {
   static Triple kernel(const Tensor& x, const Tensor& y, const Tensor& g, Sizes dx_strides, Sizes dy_strides, bool tx,
                        bool ty, const at::Scalar& alpha) {
     check_gradient_arguments({name, tx, ty, 1, alpha}, x, y, g, x.sym_sizes(), dx_strides, y.sym_sizes(), dy_strides);
-    TORCH_CHECK(is_real_floating(g.scalar_type()) && x.dim() >= 2 && y.dim() == 2, "torchops.", name, ": x ",
-                x.sym_sizes(), " must be matrices and y ", y.sym_sizes(), " one matrix, of a real floating type, not ",
-                g.scalar_type());
+    TORCH_CHECK(is_real_floating(g.scalar_type()) && ((x.dim() >= 2 && y.dim() == 2) || are_paired(x, y)), "torchops.",
+                name, ": x ", x.sym_sizes(), " must be matrices and y ", y.sym_sizes(),
+                " one matrix or one for each, of a real floating type, not ", g.scalar_type());
     // A compiled graph calls this directly, and the products write through views that autograd must not see.
     const at::AutoDispatchBelowADInplaceOrView guard;
-    const Geometry bias{{g.sym_size(-1)}, {1}};
+    const Geometry bias = row_bias(y, g);
     const Tensor dx = at::empty_strided_symint(x.sym_sizes(), dx_strides, g.options());
     const Tensor dy = at::empty_strided_symint(y.sym_sizes(), dy_strides, g.options());
-    const Tensor dbias = at::empty_symint(bias.sizes, g.options());
+    const Tensor dbias = at::empty_strided_symint(bias.sizes, bias.strides, g.options());
     const Backward t = backward_of(g, x, y, dx, dy, tx, ty);
     const Written written = contract_fused(t, dbias, to_complex(alpha));
     if (written == Written::nothing) contract(separately(t, to_complex(alpha)));
@@ -201,15 +207,21 @@ struct WithBiasGradient : Operator {
 std::array<Tensor, 3> all_gradients(const GradientSpec& f, const Tensor& x, const Tensor& y, const Tensor& g,
                                     const std::optional<Geometry>& addend, const at::Scalar& beta) {
   // Only the half types have a kernel that sums the bias's gradient on its way.
-  const bool one_pass = addend && x.defined() && y.defined() && !g.is_cpu() &&
-                        at::isReducedFloatingType(g.scalar_type()) && is_blas_type(g.scalar_type()) && g.dim() >= 2 &&
-                        y.dim() == 2 && addend->sizes.size() == 1 &&
-                        TORCH_STATICALLY_KNOWN_TRUE(addend->sizes[0].sym_eq(g.sym_size(-1))) &&
+  const auto is_row = [&] {
+    const auto equal = [](const c10::SymInt& a, const c10::SymInt& b) {
+      return TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b));
+    };
+    if (g.dim() < 2 || (y.dim() != 2 && !are_paired(x, y))) return false;
+    const SizeVector sizes = row_bias(y, g).sizes;
+    return std::equal(sizes.begin(), sizes.end(), addend->sizes.begin(), addend->sizes.end(), equal);
+  };
+  const bool together = addend && x.defined() && y.defined() && !g.is_cpu() &&
+                        at::isReducedFloatingType(g.scalar_type()) && is_blas_type(g.scalar_type()) && is_row() &&
                         to_complex(beta) == 1.0 && !needs_graph(x, y, g) && !is_transformed(x, y, g);
-  if (one_pass) {
+  if (together) {
     const auto [dx, dy, dbias] =
         call_below_autograd<WithBiasGradient>(x, y, g, Sizes(f.x.strides), Sizes(f.y.strides), f.tx, f.ty, f.alpha);
-    return {dx, dy, dbias};
+    return {dx, dy, y.dim() == 2 ? dbias : with_strides(dbias, addend->strides)};
   }
   const auto [dx, dy] = f.gradients(x, y, g);
   return {dx, dy, addend ? addend_gradient(g, *addend, beta) : Tensor()};

@@ -1,20 +1,17 @@
-// Bounds the memory of the copies round a product, by doing it a range of one axis at a time. Both gradients go through
-// each range together, so the incoming one is still packed only once.
+// Keeps a product's scratch within its budget, by a leaner route or by doing it a range of one axis at a time. Both
+// gradients go through each range together, so the incoming one is still packed only once.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty_like.h>
 
 #include <deque>
 
-#include "ops/products/contract.h"
+#include "ops/products/budget.h"
 #include "ops/support/memo.h"
 
 namespace torchops {
 namespace {
 
 using namespace strided;
-
-// Scratch may be this share of the operands and results. Less than the floor is not worth more launches.
-constexpr int64_t kBudgetDivisor = 4, kBudgetFloor = int64_t{48} << 20, kBudgetCeiling = int64_t{4} << 30;
 
 // The axes are M, N and K of the first product, and then those of the batch from the innermost outwards.
 constexpr int64_t kM = 0, kN = 1, kK = 2, kFirstBatch = 3;
@@ -84,18 +81,18 @@ class Chunks {
     return parts_;
   }
 
-  void run(int64_t length) {
+  void run(int64_t length, const Target& target) {
     for (size_t i = 0; i < products_.size(); ++i) {
       if (is_wide(i) && products_[i].scaling.beta != 0.0) sums_[i].copy_(products_[i].scaling.addend);
     }
     for_each_chunk(extent_of(products_, axis_), length,
-                   [&](int64_t start, int64_t size) { contract_whole(over(start, size)); });
+                   [&](int64_t start, int64_t size) { PlannedProducts(over(start, size), target).run(); });
     for (size_t i = 0; i < products_.size(); ++i) {
       if (!is_wide(i)) continue;
       const Matrices& c = products_[i].c;
       const auto describe = [&]() -> torchops::Schedule {
         const int64_t wide = bytes_of(sums_[i]);
-        const Cost cost = Cost::of_pass(static_cast<double>(wide + bytes_of(c.tensor)), target_for(c.tensor));
+        const Cost cost = Cost::of_pass(static_cast<double>(wide + bytes_of(c.tensor)), target);
         return {{c10::str(c.name, " sum"), {"copy", "rounds it", bytes_of(c.tensor), wide}, cost.device}};
       };
       issue(c.tensor, describe, [&](Stream /*stream*/) { c.tensor.copy_(sums_[i]); });
@@ -117,20 +114,26 @@ class Chunks {
   std::vector<Multiplication> parts_;
 };
 
+// A way to keep within a budget.
 struct Cut {
-  static constexpr int64_t kApart = -1;  // in place of an axis: each of two products is cut by itself
+  // In place of an axis: a route that takes less scratch, or each of two products by itself.
+  static constexpr int64_t kNone = -1, kApart = -2;
 
   int64_t axis, length;
-  double microseconds;  // more than the whole would take
+  int64_t budget;
+  double microseconds;  // more than the fastest plans would take
 };
 
-// The fastest cut that keeps within the budget. Nothing if the whole does, or if no cut can.
+// What the host takes to cut a chunk and launch its steps. The GPU waits for that where a chunk is shorter.
+constexpr double kChunkHostMicroseconds = 30;
+
+// The fastest of the cuts that keep within the budget. Nothing if the fastest plans do, or if no cut can.
 std::optional<Cut> search(Multiplications products, int64_t budget, const Target& target) {
-  const Expense whole = expense_of(products, target);
-  // Arithmetic is most of such a product, and chunks of so few tiles would leave much of each last wave idle.
-  const bool few_tiles = whole.least_extent >= 1024 && whole.scratch_bytes <= 2 * kBudgetFloor;
-  if (whole.scratch_bytes <= budget || few_tiles) return std::nullopt;
+  const PlannedProducts whole(products, target);
+  if (whole.scratch_bytes <= budget) return std::nullopt;
   std::optional<Cut> best;
+  if (const PlannedProducts lean(products, target, budget); lean.scratch_bytes <= budget)
+    best = {Cut::kNone, 0, budget, lean.microseconds - whole.microseconds};
   const Multiplication& m = products[0];
   for (int64_t axis = 0; axis < kFirstBatch + std::max({m.a.batch_rank(), m.b.batch_rank(), m.c.batch_rank()});
        ++axis) {
@@ -148,43 +151,39 @@ std::optional<Cut> search(Multiplications products, int64_t budget, const Target
       // Only BLAS writes a wider sum, and it counts in 32 bits.
       if (chunks.sum_bytes != 0 && std::max(m.a.tensor.numel(), m.b.tensor.numel()) / extent * length > INT32_MAX)
         continue;
-      const Expense last = expense_of(chunks.over(extent - left, left), target);
-      const Expense each = expense_of(chunks.over(length < extent - left ? length : 0, length), target);
+      const PlannedProducts last(chunks.over(extent - left, left), target);
+      const PlannedProducts each(chunks.over(length < extent - left ? length : 0, length), target);
       if (std::max(each.scratch_bytes, last.scratch_bytes) > room) continue;
       const auto others = static_cast<double>(ceil_div(extent, length) - 1);
-      keep_faster(best, {axis, length, others * each.microseconds + last.microseconds - whole.microseconds});
+      const double time = others * std::max(each.microseconds, kChunkHostMicroseconds) + last.microseconds;
+      keep_faster(best, {axis, length, budget, time - whole.microseconds});
       break;
     }
   }
-  if (best || products.size() == 1) return best;
+  if (products.size() == 1) return best;
   // Every axis that suits one product may split the other's sum, and leave no room.
   double microseconds = -whole.microseconds;
   bool cuts = false;
+  bool fits = true;
   for (const Multiplication& alone : products) {
+    const PlannedProducts fastest(alone, target);
     const std::optional<Cut> own = search(alone, budget, target);
     cuts |= own.has_value();
-    microseconds += expense_of(alone, target).microseconds + (own ? own->microseconds : 0);
+    fits &= own || fastest.scratch_bytes <= budget;
+    microseconds += fastest.microseconds + (own ? own->microseconds : 0);
   }
-  return cuts ? std::optional(Cut{Cut::kApart, 0, microseconds}) : std::nullopt;
+  if (fits || (cuts && !best)) keep_faster(best, {Cut::kApart, 0, budget, microseconds});
+  return best;
 }
 
-// The bytes of the tensors, if they are enough for their copies to matter, and otherwise 0.
-int64_t weight_of(Multiplications products) {
-  int64_t bytes = 0;
-  for (const Multiplication& m : products) {
-    if (m.a.tensor.numel() == 0 || m.b.tensor.numel() == 0 || m.scaling.alpha == 0.0) return 0;
-    bytes += static_cast<int64_t>(m.c.tensor.nbytes());
-  }
-  bytes += static_cast<int64_t>(products[0].a.tensor.nbytes());
-  if (products.size() == 1) bytes += static_cast<int64_t>(products[0].b.tensor.nbytes());
-  return bytes > kBudgetFloor / 2 ? bytes : 0;
-}
-
-std::optional<Cut> cut_of(Multiplications products, int64_t bytes, const Target& target) {
+// `budget` is 0 for the products' own.
+std::optional<Cut> cut_of(Multiplications products, const PlannedProducts& whole, int64_t budget,
+                          const Target& target) {
   // ATen has no product of half types into fp32 on the CPU.
-  if (bytes == 0 || !target.cuda) return std::nullopt;
+  if (!target.cuda || whole.scratch_bytes == 0 || whole.scratch_bytes <= std::max(budget, usual_budget(products)))
+    return std::nullopt;
   thread_local Memo<std::optional<Cut>> cuts;
-  cuts.at(target);
+  cuts.at(target).with({budget});
   for (const Multiplication& m : products) {
     const at::Tensor& addend = m.scaling.addend;
     cuts.with({m.exact, m.scaling.beta == 0.0, m.scaling.beta == 1.0, addend.is_same(m.c.tensor),
@@ -195,30 +194,33 @@ std::optional<Cut> cut_of(Multiplications products, int64_t bytes, const Target&
   }
   return cuts.get([&] {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    return search(products, std::clamp(bytes / kBudgetDivisor, kBudgetFloor, kBudgetCeiling), target);
+    return search(products, budget != 0 ? budget : full_budget(products, whole.scratch_bytes), target);
   });
+}
+
+void contract_within(Multiplications products, int64_t budget, const Target& target) {
+  const PlannedProducts whole(products, target);
+  const std::optional<Cut> cut = cut_of(products, whole, budget, target);
+  if (!cut) return whole.run();
+  if (cut->axis == Cut::kNone) return PlannedProducts(products, target, cut->budget).run();
+  if (cut->axis == Cut::kApart) {
+    for (const Multiplication& alone : products) contract_within(alone, cut->budget, target);
+    return;
+  }
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  Chunks(products, cut->axis, /*planning=*/false).run(cut->length, target);
 }
 
 }  // namespace
 
 void contract(Multiplications products) {
-  const at::Tensor& first = products[0].a.tensor;
-  if (first.is_meta() && recording() == nullptr) return;
-  const int64_t bytes = weight_of(products);
-  const std::optional<Cut> cut = bytes != 0 ? cut_of(products, bytes, target_for(first)) : std::nullopt;
-  if (!cut) return contract_whole(products);
-  if (cut->axis == Cut::kApart) {
-    for (const Multiplication& alone : products) contract(alone);
-    return;
-  }
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  Chunks(products, cut->axis, /*planning=*/false).run(cut->length);
+  const auto has_work = [](const Multiplication& m) { return needs_plan(m.c.tensor); };
+  if (std::any_of(products.begin(), products.end(), has_work))
+    contract_within(products, 0, target_for(products[0].a.tensor));
 }
 
-int64_t most_scratch(int64_t bytes) { return std::max(bytes / kBudgetDivisor, 2 * kBudgetFloor); }
-
 double price_chunks(Multiplications products, const Target& target) {
-  const std::optional<Cut> cut = cut_of(products, weight_of(products), target);
+  const std::optional<Cut> cut = cut_of(products, PlannedProducts(products, target), 0, target);
   return cut ? std::max(cut->microseconds, 0.0) : 0;
 }
 

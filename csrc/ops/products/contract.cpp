@@ -16,19 +16,7 @@ namespace {
 using namespace strided;
 using namespace strided::gemm;
 
-// One packed copy of an operand that two consecutive products read.
-struct SharedOperand {
-  Sharing sharing;
-  at::Tensor packed;
-
-  // Before each of these products.
-  void turn_to(Multiplications products, size_t index) {
-    sharing.operand = products.size() == 1 ? -1 : index == 0 ? A : B;
-  }
-  void leave(const Plan& plan) {
-    if (sharing.operand >= 0) sharing = {-1, plan.packed[sharing.operand], false};
-  }
-};
+bool is_conjugated(const Matrices& t) { return t.tensor.is_complex() && t.conj != t.tensor.is_conj(); }
 
 bool is_row_bias(const Scaling& scaling, const Matrices& c) {
   const at::Tensor& bias = scaling.addend;
@@ -61,17 +49,22 @@ Addend addend_of(const Scaling& scaling, const Matrices& c) {
                                                     : Addend::result;
 }
 
-const gemm::Schedule& cached_schedule(const Product& p, const Target& target, const Sharing& sharing, bool in_place) {
-  thread_local Memo<gemm::Schedule> schedules;
+using SharedSchedule = std::shared_ptr<const gemm::Schedule>;
+
+const SharedSchedule& schedule_of(const Multiplication& m, const Product& p, Target target, const Sharing& sharing) {
+  target.tf32 = target.tf32 && m.may_take_tf32();
+  const bool in_place = m.scaling.addend.is_same(m.c.tensor);
+  thread_local Memo<SharedSchedule> schedules;
   schedules.at(target).with({int64_t(p.dtype), p.alignment[A], p.alignment[B], p.alignment[C], p.conj[A], p.conj[B],
-                             int64_t(p.addend), p.bias_stride, p.wide_result, sharing.operand, sharing.first,
-                             in_place});
+                             int64_t(p.addend), p.bias_stride, p.wide_result, p.scratch_limit, sharing.operand,
+                             sharing.first, in_place});
   for (const Axes<3>* group : {&p.batch, &p.m, &p.n, &p.k}) schedules.with(*group);
   if (sharing.done) {
     schedules.with(sharing.done->axes);
     for (const auto& margin : sharing.done->margins) schedules.with(margin.axes);
   }
-  return schedules.get([&] { return make_schedule(p, target, sharing, in_place); });
+  return schedules.get(
+      [&] { return std::make_shared<const gemm::Schedule>(make_schedule(p, target, sharing, in_place)); });
 }
 
 const ProductBackend& backend_for(const at::Tensor& t) {
@@ -81,9 +74,11 @@ const ProductBackend& backend_for(const at::Tensor& t) {
   return cpu_products();
 }
 
-void execute(const gemm::Schedule& schedule, const Product& product, const ProductBackend::Tensors& operands,
-             const Scaling& scaling, SharedOperand& shared) {
+// `shared` brings the packed A of the product before, and takes away this one's.
+void execute(const gemm::Schedule& schedule, const Multiplication& m, at::Tensor& shared) {
   const Plan& plan = *schedule.plan;
+  const ProductBackend::Tensors operands{m.a.tensor, m.b.tensor, m.c.tensor};
+  const Scaling& scaling = m.scaling;
   const at::Tensor& result = operands[C];
   const ProductBackend& backend = backend_for(result);
   const Scaling epilogue{
@@ -91,10 +86,12 @@ void execute(const gemm::Schedule& schedule, const Product& product, const Produ
       plan.core.adds_a_matrix() ? scaling.beta : 0,
       plan.core.addend == Addend::row || plan.core.addend == Addend::dense ? scaling.addend : at::Tensor()};
 
-  if (!shared.sharing.first && !(plan.packed[shared.sharing.operand] == shared.sharing.done)) shared.packed.reset();
+  const auto is_reuse = [](const gemm::Step& step) { return step.action == Action::reuse; };
+  at::Tensor earlier = std::exchange(shared, at::Tensor());
+  if (std::none_of(schedule.steps.begin(), schedule.steps.end(), is_reuse)) earlier.reset();
   ProductBackend::Tensors core = operands;
   if (plan.packed[C]) {
-    const auto type = plan.partials != 0 && is_half(product.dtype) ? at::kFloat : result.scalar_type();
+    const auto type = plan.partials != 0 && is_half(plan.core.dtype) ? at::kFloat : result.scalar_type();
     core[C] = at::empty({std::max<int64_t>(plan.partials, 1) * plan.packed[C]->elements}, result.options().dtype(type));
   }
   for (const auto& [action, i] : schedule.steps) {
@@ -102,12 +99,12 @@ void execute(const gemm::Schedule& schedule, const Product& product, const Produ
     switch (action) {
       case Action::pack:
         if (i != C) core[i] = at::empty({packing->elements}, operands[i].options());
-        copy_stored(packing->axes, 0, operands[i], core[i], i != C && product.conj[i]);
+        copy_stored(packing->axes, 0, operands[i], core[i], i != C && is_conjugated(i == A ? m.a : m.b));
         for (const auto& margin : packing->margins) raw_view(core[i], margin.axes, 0, margin.offset).zero_();
-        if (shared.sharing.operand == i) shared.packed = core[i];
+        if (i == A) shared = core[i];
         break;
       case Action::reuse:
-        core[i] = shared.packed;
+        core[i] = earlier;
         break;
       case Action::copy_addend:
         copy_values(scaling.addend, result);
@@ -126,38 +123,14 @@ void execute(const gemm::Schedule& schedule, const Product& product, const Produ
   }
 }
 
-const gemm::Schedule& schedule_of(const Multiplication& m, Target target, const Sharing& sharing) {
-  target.tf32 = target.tf32 && m.may_take_tf32();
-  return cached_schedule(describe_product(m.a, m.b, m.c, m.scaling), target, sharing,
-                         m.scaling.addend.is_same(m.c.tensor));
-}
-
-void contract_one(const Multiplication& m, SharedOperand& shared) {
-  const auto& [a, b, c, scaling, exact] = m;
-  at::Tensor result = c.tensor;
-  if (!needs_plan(result)) return;
-  // The guard also reaches the BLAS handle.
-  std::optional<at::NoTF32Guard> full_precision;
-  if (!m.may_take_tf32()) full_precision.emplace();
-  const Target target = target_for(a.tensor);
-  const Product product = describe_product(a, b, c, scaling);
-  if (count(product.k) == 0 || scaling.alpha == 0.0) {
-    const auto describe = [&] { return torchops::Schedule{{m.c.name, {"fill", "there is nothing to sum"}}}; };
-    return issue(result, describe, [&](Stream /*stream*/) {
-      if (m.scaling.beta == 0.0) return void(result.zero_());
-      at::mul_out(result, m.scaling.addend.expand(result.sizes()),
-                  at::native::wrapped_scalar_tensor(to_scalar(m.scaling.beta)));
-    });
-  }
-
-  const gemm::Schedule& chosen = cached_schedule(product, target, shared.sharing, scaling.addend.is_same(result));
-  const auto describe = [&] {
-    return torchops::Schedule{{m.c.name, summarize(chosen, {m.a.name, m.b.name, m.c.name}), chosen.plan->microseconds}};
-  };
+void fill_without_terms(const Multiplication& m) {
+  at::Tensor result = m.c.tensor;
+  const auto describe = [&] { return torchops::Schedule{{m.c.name, {"fill", "there is nothing to sum"}}}; };
   issue(result, describe, [&](Stream /*stream*/) {
-    execute(chosen, product, {m.a.tensor, m.b.tensor, result}, m.scaling, shared);
+    if (m.scaling.beta == 0.0) return void(result.zero_());
+    at::mul_out(result, m.scaling.addend.expand(result.sizes()),
+                at::native::wrapped_scalar_tensor(to_scalar(m.scaling.beta)));
   });
-  shared.leave(*chosen.plan);
 }
 
 }  // namespace
@@ -180,7 +153,7 @@ Product describe_product(const Matrices& a, const Matrices& b, const Matrices& c
     if (axis.size != 1) p.add_outer(axis);
   }
   for (int i : {A, B, C}) p.alignment[i] = alignment(operands[i]->tensor);
-  for (int i : {A, B}) p.conj[i] = is_complex(p.dtype) && operands[i]->conj != operands[i]->tensor.is_conj();
+  for (int i : {A, B}) p.conj[i] = is_conjugated(*operands[i]);
   p.addend = addend_of(scaling, c);
   if (p.addend == Addend::result && p.batch.size() == 1 && is_row_for_each_item(scaling, c)) {
     p.addend = Addend::row;
@@ -211,29 +184,45 @@ bool Multiplication::may_take_tf32() const {
 }
 
 gemm::Route::Chosen plan_of(const Multiplication& product, const Target& target) {
-  return schedule_of(product, target, {}).plan;
+  return schedule_of(product, describe_product(product.a, product.b, product.c, product.scaling), target, {})->plan;
 }
 
-Expense expense_of(Multiplications products, const Target& target) {
-  Expense expense;
-  SharedOperand shared;
+PlannedProducts::PlannedProducts(Multiplications products, const Target& target, int64_t scratch_limit)
+    : products_(products) {
+  Sharing sharing;
   for (size_t i = 0; i < products.size(); ++i) {
-    shared.turn_to(products, i);
-    const Plan& plan = *schedule_of(products[i], target, shared.sharing).plan;
-    expense.microseconds += plan.microseconds;
-    expense.least_extent = std::min({expense.least_extent, count(plan.core.m), count(plan.core.n), count(plan.core.k)});
-    expense.scratch_bytes =
-        std::max(expense.scratch_bytes, scratch_bytes(plan, A) + scratch_bytes(plan, B) + scratch_bytes(plan, C));
-    shared.leave(plan);
+    const Multiplication& m = products[i];
+    if (m.c.tensor.numel() == 0 || m.scaling.alpha == 0.0) continue;
+    Product product = describe_product(m.a, m.b, m.c, m.scaling);
+    if (count(product.k) == 0) continue;
+    product.scratch_limit = scratch_limit;
+    sharing.operand = products.size() == 1 ? -1 : i == 0 ? A : B;
+    schedules_.at(i) = schedule_of(m, product, target, sharing);
+    const Plan& plan = *schedules_.at(i)->plan;
+    microseconds += plan.microseconds;
+    scratch_bytes = std::max(scratch_bytes, plan.scratch_bytes());
+    if (sharing.operand == A) sharing = {B, plan.packed[A], false};
   }
-  return expense;
 }
 
-void contract_whole(Multiplications products) {
-  SharedOperand shared;
-  for (size_t i = 0; i < products.size(); ++i) {
-    shared.turn_to(products, i);
-    contract_one(products[i], shared);
+void PlannedProducts::run() const {
+  at::Tensor shared;
+  for (size_t i = 0; i < products_.size(); ++i) {
+    const Multiplication& m = products_[i];
+    if (!needs_plan(m.c.tensor)) continue;
+    if (!schedules_.at(i)) {
+      fill_without_terms(m);
+      continue;
+    }
+    // The guard reaches the BLAS handle.
+    std::optional<at::NoTF32Guard> full_precision;
+    if (!m.may_take_tf32()) full_precision.emplace();
+    const gemm::Schedule& chosen = *schedules_.at(i);
+    const auto describe = [&] {
+      return torchops::Schedule{
+          {m.c.name, summarize(chosen, {m.a.name, m.b.name, m.c.name}), chosen.plan->microseconds}};
+    };
+    issue(m.c.tensor, describe, [&](Stream /*stream*/) { execute(chosen, m, shared); });
   }
 }
 

@@ -51,26 +51,33 @@ struct Multiplication {
 // One product, or the two gradients of one: g y^H and then x^H g, which can share a packed copy of g.
 using Multiplications = c10::ArrayRef<Multiplication>;
 
-// Goes in chunks if the copies would otherwise take much memory.
+// Goes in chunks, or by a route that copies less, if the scratch would otherwise pass the budget.
 void contract(Multiplications products);
 inline void contract(const Matrices& a, const Matrices& b, const Matrices& c, const Scaling& scaling) {
   contract(Multiplication{a, b, c, scaling});
 }
 
-// The scratch that chunks keep a product within if they can, for operands and results of this size.
+// The most scratch that a product is let take, for operands and results of this size.
 int64_t most_scratch(int64_t bytes);
 
-// The microseconds that going in chunks adds to the estimates of `plan_of`.
+// The microseconds that keeping to the budget adds to the estimates of `plan_of`.
 double price_chunks(Multiplications products, const strided::Target& target);
 
-// What `contract` does with each chunk, and what that takes. The tensors may be meta tensors.
-void contract_whole(Multiplications products);
-struct Expense {
+// The plans for products that are done whole, or for one chunk of them. The tensors may be meta tensors.
+class PlannedProducts {
+ public:
+  // A plan keeps its scratch within the limit if any route can.
+  PlannedProducts(Multiplications products, const strided::Target& target, int64_t scratch_limit = INT64_MAX);
+
+  void run() const;
+
   double microseconds = 0;
-  int64_t scratch_bytes = 0;         // at the peak
-  int64_t least_extent = INT64_MAX;  // of M, N and K
+  int64_t scratch_bytes = 0;  // at the peak
+
+ private:
+  Multiplications products_;
+  std::array<std::shared_ptr<const strided::gemm::Schedule>, 2> schedules_;  // null where there is nothing to sum
 };
-Expense expense_of(Multiplications products, const strided::Target& target);
 
 // The incoming gradient of x y, the operands, and their gradients, in the order of strided::gemm::fused.
 using Backward = std::array<Matrices, 5>;

@@ -2,11 +2,12 @@
 #include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
 
-#include "ops/products/contract.h"
+#include "ops/products/budget.h"
 #include "ops/support/memo.h"
 #include "strided/gemm/cost.h"
 #include "strided/gemm/fused/plan.h"
 #include "strided/gemm/routes/compact/plan.h"
+#include "strided/gemm/routes/wgmma/plan.h"
 #include "strided/gemm/split_k.h"
 
 namespace torchops {
@@ -18,30 +19,76 @@ using gemm::fused::Gradients, gemm::fused::G, gemm::fused::X, gemm::fused::Y, ge
 // The plans for dx and dy, each by itself.
 using Separate = std::array<gemm::Route::Chosen, 2>;
 
-// What computes both gradients in one launch, if anything is worth it.
+// Which gradients share a launch, if that is worth it. At most one of these is set.
 struct Fusion {
   std::optional<Separate> side_by_side;
   gemm::fused::Route::Chosen one_pass;
+  gemm::Route::Chosen dy_and_bias;
 };
 
-Fusion choose_fusion(const Backward& t, const Gradients& gradients, const Target& target) {
-  const std::vector<Multiplication> products = separately(t);
-  const Separate separate{plan_of(products[0], target), plan_of(products[1], target)};
-  const at::Tensor& g = t[G].tensor;
-  const double bias =
-      gradients.has_bias ? gemm::stream_cost(static_cast<double>(g.numel() * g.element_size()), target) : 0;
-  // A shared copy of g is counted twice here, but the products that need one are far slower than one pass.
-  const double apart = separate[0]->microseconds + separate[1]->microseconds + price_chunks(products, target) + bias;
-  if (separate[0]->route == &gemm::compact::kRoute && separate[1]->route == &gemm::compact::kRoute)
-    return {separate, {}};
-  return {{}, gemm::fused::choose(gradients, target, apart)};
+int64_t wide_bias_bytes(const gemm::Plan& plan, const at::Tensor& dbias) {
+  return std::max<int64_t>(plan.partials, 1) * dbias.numel() * static_cast<int64_t>(sizeof(float));
 }
 
-const Fusion& cached_fusion(const Backward& t, bool has_bias, const Target& target) {
+// Whether dy's kernel can sum the bias's gradient on its way, which spares a pass over g.
+bool sums_bias(const gemm::Plan& plan, Multiplications products, const at::Tensor& dbias, const Target& target) {
+  if (plan.route != &gemm::wgmma::kRoute || plan.packed[gemm::A] || plan.packed[gemm::B]) return false;
+  const int64_t columns = dbias.size(-1);
+  return plan.scratch_bytes() <= usual_budget(products) &&
+         can_sum_columns(static_cast<const gemm::wgmma::Plan&>(plan), dbias.numel() / columns, columns, target);
+}
+
+Fusion choose_fusion(const Backward& t, const at::Tensor& dbias, const Target& target) {
+  const std::vector<Multiplication> products = separately(t);
+  const Separate separate{plan_of(products[0], target), plan_of(products[1], target)};
+  if (separate[0]->route == &gemm::compact::kRoute && separate[1]->route == &gemm::compact::kRoute)
+    return {.side_by_side = separate};
+  const double reading = gemm::stream_cost(static_cast<double>(bytes_of(t[G].tensor)), target);
+  const bool with_dy = dbias.defined() && sums_bias(*separate[1], products, dbias, target);
+  // A shared copy of g is counted twice here, but the products that need one are far slower than one pass.
+  const double apart = separate[0]->microseconds + separate[1]->microseconds + price_chunks(products, target);
+  // One pass sums only a row that all of the batch shares.
+  const bool with_both = dbias.defined() && dbias.dim() == 1;
+  const double for_bias = dbias.defined() ? reading * ((with_dy ? 0 : 1) - (with_both ? 0 : 1)) : 0;
+  if (auto plan = gemm::fused::choose(describe_gradients(t, with_both), target, apart + for_bias))
+    return {.one_pass = std::move(plan)};
+  return with_dy ? Fusion{.dy_and_bias = separate[1]} : Fusion{};
+}
+
+const Fusion& cached_fusion(const Backward& t, const at::Tensor& dbias, const Target& target) {
   thread_local Memo<Fusion> fusions;
-  fusions.at(target).with({has_bias});
+  fusions.at(target).with({dbias.defined() ? dbias.dim() : 0});
   for (const Matrices& m : t) fusions.with({m.row_dim, m.column_dim}).with_layout(m.tensor);
-  return fusions.get([&] { return choose_fusion(t, describe_gradients(t, has_bias), target); });
+  return fusions.get([&] { return choose_fusion(t, dbias, target); });
+}
+
+void run_dy_and_bias(const gemm::Route::Chosen& plan, const Backward& t, const at::Tensor& dbias,
+                     std::complex<double> alpha) {
+  const at::Tensor& g = t[G].tensor;
+  const int64_t for_dy = plan->scratch_bytes();
+  const auto describe = [&]() -> torchops::Schedule {
+    Summary summary = gemm::summarize({plan, {}}, {"x", "out_grad", "dy"});
+    if (plan->partials != 0) summary.detail += c10::str(", ", plan->partials, " partial sums");
+    summary.scratch_bytes = for_dy + wide_bias_bytes(*plan, dbias);
+    return {{"dy", summary, plan->microseconds}, {"dbias", {summary.route, "in the same kernel"}}};
+  };
+  issue(g, describe, [&](Stream stream) {
+    if constexpr (kHasCuda) {
+      const at::Tensor scratch = at::empty({for_dy + wide_bias_bytes(*plan, dbias)}, g.options().dtype(at::kByte));
+      void* const partials = scratch.data_ptr();
+      auto* const sums = static_cast<float*>(partials) + for_dy / static_cast<int64_t>(sizeof(float));
+      gemm::Operands operands{address(t[X].tensor), address(g), address(t[DY].tensor), alpha};
+      if (plan->transposed) std::swap(operands.a, operands.b);
+      if (plan->partials != 0) operands = {operands.a, operands.b, partials};
+      run_with_column_sums(static_cast<const gemm::wgmma::Plan&>(*plan), operands, sums, stream);
+      const Dtype dtype = plan->core.dtype;
+      if (plan->partials != 0)
+        gemm::add_partials(plan->packed[gemm::C]->axes, plan->partials, dtype,
+                           {partials, nullptr, address(t[DY].tensor), alpha}, stream);
+      gemm::add_partials({{dbias.numel(), {1, 1}}}, std::max<int64_t>(plan->partials, 1), dtype,
+                         {sums, nullptr, address(dbias)}, stream);
+    }
+  });
 }
 
 void run_side_by_side(const Separate& plans, const Backward& t, std::complex<double> alpha) {
@@ -118,16 +165,22 @@ Written contract_fused(const Backward& t, const at::Tensor& dbias, std::complex<
   const at::Tensor& g = t[G].tensor;
   if (g.is_cpu() || !needs_plan(g) || !needs_plan(t[X].tensor) || alpha == 0.0) return Written::nothing;
   if (std::any_of(t.begin(), t.end(), [](const Matrices& m) { return m.tensor.is_neg(); })) return Written::nothing;
-  const Fusion& fusion = cached_fusion(t, dbias.defined(), target_for(g));
+  const Fusion& fusion = cached_fusion(t, dbias, target_for(g));
   if (fusion.side_by_side) {
     run_side_by_side(*fusion.side_by_side, t, alpha);
     return Written::operands;
   }
+  if (const gemm::Route::Chosen plan = fusion.dy_and_bias) {
+    contract(separately(t, alpha)[0]);
+    run_dy_and_bias(plan, t, dbias, alpha);
+    return Written::operands_and_bias;
+  }
   if (!fusion.one_pass) return Written::nothing;
+  const gemm::fused::Plan& plan = *fusion.one_pass;
   issue(
-      g, [&] { return describe_one_pass(*fusion.one_pass); },
-      [&](Stream stream) { run_one_pass(*fusion.one_pass, t, dbias, alpha, stream); });
-  return dbias.defined() ? Written::operands_and_bias : Written::operands;
+      g, [&] { return describe_one_pass(plan); },
+      [&](Stream stream) { run_one_pass(plan, t, plan.core.has_bias ? dbias : at::Tensor(), alpha, stream); });
+  return plan.core.has_bias ? Written::operands_and_bias : Written::operands;
 }
 
 }  // namespace torchops

@@ -5,7 +5,7 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/matmul.h>
 
-#include "ops/products/product.h"
+#include "ops/products/transformed.h"
 
 namespace torchops {
 namespace {
@@ -55,6 +55,14 @@ struct Matmul : ProductOperator {
   static Tensor record(const Tensor& x, const Tensor& y, bool tx, bool ty) {
     return record_product({name, tx, ty}, x, y, {}, [&] { return call_below_autograd<Matmul>(x, y, tx, ty); });
   }
+  static Tensor mapped(const Tensor& x, const Tensor& y, bool tx, bool ty) {
+    return with_matrices({name, tx, ty}, x, y, [](const Tensor& left, const Tensor& right) {
+      return call_mapped<Matmul>({2, 2}, left, right, false, false);
+    });
+  }
+  static Tensor transformed(const Tensor& x, const Tensor& y, bool tx, bool ty) {
+    return product_by_contraction({name, tx, ty}, x, y);
+  }
 
   static Verdict verdict(CallSite& site, const Tensor& x, const Tensor& y, bool tx, bool ty) {
     return product_verdict(site, {name, tx, ty}, x, y);
@@ -85,6 +93,11 @@ struct Bmm : ProductOperator {
   static Tensor record(const Tensor& x, const Tensor& y) {
     return record_product(options(), x, y, {}, [&] { return call_below_autograd<Bmm>(x, y); });
   }
+  static Tensor mapped(const Tensor& x, const Tensor& y) {
+    check_batched(name, x, y);
+    return torchops::matmul(x, y);
+  }
+  static constexpr auto transformed = mapped;
 
   static Verdict verdict(CallSite& site, const Tensor& x, const Tensor& y) {
     return are_batches(x, y) ? product_verdict(site, options(), x, y) : kInvalid;
@@ -118,6 +131,11 @@ struct Adding : ProductOperator {
     return record_product(options(beta, alpha), x, y, input,
                           [&] { return call_below_autograd<Adding>(input, x, y, beta, alpha); });
   }
+  static Tensor mapped(const Tensor& input, const Tensor& x, const Tensor& y, Scalar beta, Scalar alpha) {
+    (kBatched ? check_batched : check_matrices)(name, x, y);
+    return product_by_matmul(options(beta, alpha), x, y, input);
+  }
+  static constexpr auto transformed = mapped;
 
   static Verdict verdict(CallSite& site, const Tensor& input, const Tensor& x, const Tensor& y, Scalar beta,
                          Scalar alpha) {
@@ -159,6 +177,16 @@ struct Linear : ProductOperator {
   static Tensor record(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
     return record_product(linear_options(name), x, weight, bias,
                           [&] { return call_below_autograd<Linear>(x, weight, bias); });
+  }
+  static Tensor transformed(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
+    check_weight(name, weight);
+    return product_by_matmul(linear_options(name), x, weight, bias);
+  }
+  static Tensor mapped(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
+    const auto is_mapped = [mapping = mapping_of(x, weight, bias)](const Tensor& t) { return mapping.maps(t); };
+    if (any_tensor(is_mapped, weight, bias) || (bias && bias->dim() >= weight.dim()))
+      return transformed(x, weight, bias);
+    return call_mapped<Linear>({1, kShared, kShared}, x, weight, bias);
   }
 
   static Verdict verdict(CallSite& site, const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
@@ -231,6 +259,9 @@ Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias)
 }
 
 Tensor matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y) {
+  // As torch.func hands a call to its next transform, it switches autocast on again. That would undo FullPrecision.
+  if (is_torch_func_active() && at::NoTF32Guard::should_disable_tf32())
+    return product_by_contraction({Matmul::name, transpose_x, transpose_y}, x, y);
   return call<Matmul>(x, y, transpose_x, transpose_y);
 }
 

@@ -160,6 +160,9 @@ void copy(Axes<2> axes, Dtype dtype, bool conj, const void* source, void* destin
       return copy_lines(axes, width, source, destination, stream);
     width = widen_elements(axes, width, addresses);
   }
+  // A thread of that kernel takes up to 64 elements, which would leave a small copy to few multiprocessors.
+  const bool is_large = count(axes) > 4 * kFewBlocks * kFlatThreads;
+  if (!has_lines && is_large && transpose_vectors(axes, dtype, conj, source, destination, stream)) return;
   const auto run = conj && dtype == Dtype::c64    ? copy_as<Complex<float>>
                    : conj && dtype == Dtype::c128 ? copy_as<Complex<double>>
                    : width == 2                   ? copy_as<uint16_t>

@@ -17,6 +17,11 @@ void copy(Axes<2> axes, Dtype dtype, bool conj, const void* source, void* destin
 // The same where the innermost axis is a contiguous line on both sides. The lines may start at any element.
 void copy_lines(const Axes<2>& axes, int64_t element_bytes, const void* source, void* destination, cudaStream_t stream);
 
+// The same where each side is contiguous along another axis, and its lines are aligned to at least two elements and 8
+// bytes. Returns false, having launched nothing, for any other copy.
+bool transpose_vectors(const Axes<2>& axes, Dtype dtype, bool conj, const void* source, void* destination,
+                       cudaStream_t stream);
+
 // destination = scale * source, for a real floating source that is broadcast along some of the axes. The destination is
 // dense, and starts on a vector.
 void expand(const Axes<2>& axes, Dtype dtype, double scale, const void* source, void* destination, cudaStream_t stream);

@@ -7,6 +7,10 @@
 
 namespace strided::gemm {
 
+// Any product may take as scratch this share of its operands and result, and never less than the floor, below which
+// torch's allocator serves memory from a shared pool.
+constexpr int64_t kScratchDivisor = 4, kScratchFloorBytes = int64_t{1} << 20;
+
 // A sum is split into no more parts than fit in this much scratch, so that they stay in the cache and a shared
 // operand's gradient is never expanded.
 constexpr int64_t kPartialBytes = int64_t{16} << 20;
@@ -27,8 +31,7 @@ struct Packing {
   bool operator==(const Packing& other) const { return axes == other.axes && margins == other.margins; }
 };
 
-// The two gradients of a matmul read the same incoming gradient, so one packed copy can serve both. None is kept
-// from the forward, which would hold its memory in between for a gain of under 1%.
+// The two gradients of a matmul read the same incoming gradient, so one packed copy can serve both.
 struct Sharing {
   int operand = -1;             // which operand another product reads too
   std::optional<Packing> done;  // its copy, if that product ran first and made one
@@ -58,6 +61,14 @@ struct Plan : Choice<Route> {
 
   // Of what the core writes.
   Dtype result_type() const { return partials != 0 || core.wide_result ? accumulator(core.dtype) : core.dtype; }
+
+  // Of an operand's copy, or for C of the partial sums if there are any.
+  int64_t scratch_bytes(int operand) const {
+    if (!packed.at(operand)) return 0;
+    const int64_t copies = operand == C ? std::max<int64_t>(partials, 1) : 1;
+    return copies * packed.at(operand)->elements * size_of(operand == C ? result_type() : core.dtype);
+  }
+  int64_t scratch_bytes() const { return scratch_bytes(A) + scratch_bytes(B) + scratch_bytes(C); }
 
   // Adds what the route has to say of its own configuration.
   virtual void remark(Summary& /*summary*/, const Names& /*names*/) const {}

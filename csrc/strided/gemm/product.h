@@ -45,8 +45,9 @@ struct Product {
   std::array<int, 3> alignment{kVectorBytes, kVectorBytes, kVectorBytes};  // of each first element, in bytes
   std::array<bool, 2> conj{};
   Addend addend = Addend::none;
-  int64_t bias_stride = 0;   // along a batch of one axis, if each item has a row of its own
-  bool wide_result = false;  // C is in the accumulator type of a half type, which only BLAS writes
+  int64_t bias_stride = 0;            // along a batch of one axis, if each item has a row of its own
+  bool wide_result = false;           // C is in the accumulator type of a half type, which only BLAS writes
+  int64_t scratch_limit = INT64_MAX;  // in bytes, for packed operands and partial sums together
 
   // Files an axis outside the matrices by which operands move along it. This is the fold: a broadcast axis is
   // more rows, more columns or, where the result is what is shared, more terms of the sum.

@@ -13,6 +13,13 @@ Route::Chosen force_a_kernel(const Problem& problem, const Target& target) {
   return small ? small : tiled;
 }
 
+Route::Chosen choose_within_limit(const Problem& problem, const Target& target) {
+  if (problem.wide_result) return blas::kRoute.plan(blas::kRoute, {problem, target, true});
+  Route::Chosen plan = target.routes == Routes::kernels ? force_a_kernel(problem, target) : nullptr;
+  if (!plan) plan = select(routes(), problem, target);
+  return plan->partials > 1 && !target.split_k ? select(routes(), problem, target.forcing(&blas::kRoute)) : plan;
+}
+
 }  // namespace
 
 const std::vector<const Route*>& routes() {
@@ -21,10 +28,11 @@ const std::vector<const Route*>& routes() {
 }
 
 Route::Chosen choose(const Problem& problem, const Target& target) {
-  if (problem.wide_result) return blas::kRoute.plan(blas::kRoute, {problem, target, true});
-  Route::Chosen plan = target.routes == Routes::kernels ? force_a_kernel(problem, target) : nullptr;
-  if (!plan) plan = select(routes(), problem, target);
-  return plan->partials > 1 && !target.split_k ? select(routes(), problem, target.forcing(&blas::kRoute)) : plan;
+  Route::Chosen plan = choose_within_limit(problem, target);
+  if (problem.scratch_limit == INT64_MAX || (plan && plan->route != &reference::kRoute)) return plan;
+  Problem unlimited = problem;
+  unlimited.scratch_limit = INT64_MAX;
+  return choose_within_limit(unlimited, target);
 }
 
 }  // namespace strided::gemm

@@ -11,6 +11,7 @@ namespace strided::gemm {
   ROUTE(blas)                      \
   ROUTE(compact)                   \
   ROUTE(shallow)                   \
+  ROUTE(gemv)                      \
   ROUTE(tiny)                      \
   ROUTE(mma)                       \
   ROUTE(wgmma)                     \

@@ -23,12 +23,6 @@ Schedule make_schedule(Product product, const Target& target, const Sharing& sha
   return schedule;
 }
 
-int64_t scratch_bytes(const Plan& plan, int operand) {
-  if (!plan.packed[operand]) return 0;
-  if (operand != C) return plan.packed[operand]->elements * size_of(plan.core.dtype);
-  return std::max<int64_t>(plan.partials, 1) * plan.packed[C]->elements * size_of(plan.result_type());
-}
-
 Summary summarize(const Schedule& schedule, const Names& names) {
   const Plan& plan = *schedule.plan;
   Product core = plan.core;
@@ -50,11 +44,11 @@ Summary summarize(const Schedule& schedule, const Names& names) {
     if (action == Action::pack || action == Action::unpack) summary.copied_bytes += count(packing->axes) * width;
     if (action == Action::unpack || (action == Action::pack && operand != C)) {
       text += std::string(", packs ") + names[operand];
-      summary.scratch_bytes += scratch_bytes(plan, operand);
+      summary.scratch_bytes += plan.scratch_bytes(operand);
     }
     if (action == Action::finish) {
       text += ", " + std::to_string(plan.partials) + " partial sums";
-      summary.scratch_bytes += scratch_bytes(plan, C);
+      summary.scratch_bytes += plan.scratch_bytes(C);
     }
   }
   return summary;

@@ -24,9 +24,6 @@ struct Schedule {
   std::vector<Step> steps;
 };
 
-// The copy of an operand, or for C the partial sums. 0 if the plan has none.
-int64_t scratch_bytes(const Plan& plan, int operand);
-
 // The product must have at least one result and one term. `in_place` says that the result holds the addend already.
 Schedule make_schedule(Product product, const Target& target, const Sharing& sharing = {}, bool in_place = false);
 

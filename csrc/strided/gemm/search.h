@@ -58,6 +58,16 @@ inline bool takes_vectors(const Product& p, const Axes<3>& along, const Axes<3>&
   return first(along).stride[operand] == 1 && steps % width == 0 && p.alignment[operand] >= width * size_of(p.dtype);
 }
 
+// The part of a nest of runs that its first threads cover.
+inline Axes<3> covered_by(int64_t threads, const Axes<4>& starts) {
+  Axes<3> part = project(starts, A, B, C);
+  for (auto& axis : part) {
+    const int64_t whole = std::exchange(axis.size, std::min(axis.size, threads));
+    threads = ceil_div(threads, whole);
+  }
+  return part;
+}
+
 // Our epilogues find a bias by the offset of the result's column.
 inline bool has_unit_columns(const Product& p) { return p.n.size() == 1 && p.n[0].stride[C] == 1; }
 
@@ -120,11 +130,27 @@ inline int64_t use_partials(Plan& plan, int64_t parts) {
   return p.outputs();
 }
 
+// The scratch that a product's partial sums may take.
+inline int64_t partial_bytes(int64_t batch, int64_t m, int64_t n, int64_t k, Dtype dtype) {
+  const auto elements =
+      static_cast<double>(batch) * (static_cast<double>(m + n) * static_cast<double>(k) + static_cast<double>(m * n));
+  const double share = elements * static_cast<double>(size_of(dtype)) / kScratchDivisor;
+  return static_cast<int64_t>(std::clamp<double>(share, kScratchFloorBytes, kPartialBytes));
+}
+
+// How many partial sums there is room for, beside the plan's copies.
+inline int64_t most_partials(const Plan& plan) {
+  const Product& p = plan.core;
+  const int64_t room = std::min(partial_bytes(count(p.batch), count(p.m), count(p.n), count(p.k), p.dtype),
+                                p.scratch_limit - plan.scratch_bytes());
+  return std::max<int64_t>(1, room / (p.outputs() * size_of(accumulator(p.dtype))));
+}
+
 // Splits a sum so that each tile gives work to up to `workers`, which take at least `least` k-tiles each. Returns the
 // k-tiles in a split.
 inline int64_t split_k(Plan& plan, int64_t k_tiles, int64_t workers, int64_t least = 8) {
-  const int64_t room = kPartialBytes / (size_of(accumulator(plan.core.dtype)) * plan.core.outputs());
-  const int64_t each = ceil_div(k_tiles, std::max<int64_t>(1, std::min({workers, k_tiles / least, room})));
+  const int64_t each =
+      ceil_div(k_tiles, std::max<int64_t>(1, std::min({workers, k_tiles / least, most_partials(plan)})));
   if (each < k_tiles) use_partials(plan, ceil_div(k_tiles, each));
   return each;
 }

@@ -111,6 +111,20 @@ struct ShallowCosts {
   double term_us;
 };
 
+struct GemvCosts {
+  double warp_cycles;
+  double load_cycles;
+  double load_line_cycles;
+  double half_vector_cycles;  // to multiply one vector of a half type
+  double wide_vector_cycles;
+  double merge_cycles;  // for each halving of the lanes that share a sum
+  double store_sector_cycles;
+  double block_line_cycles;  // for each cache line that a block reads
+  double round_cycles;       // that a thread waits for the terms that it has in flight
+  double bytes_factor;
+  double head_start_us;
+};
+
 // The tiny kernel in one element type. Half and complex types have longer code.
 struct TinyTypeCosts {
   double start_us;             // beyond that of any kernel
@@ -124,8 +138,9 @@ struct TinyCosts {
   TinyTypeCosts f64;
   TinyTypeCosts c64;
   TinyTypeCosts c128;
-  double stage_contiguous_cycles;  // to stage one element, as are the next three
+  double stage_contiguous_cycles;  // to stage one element, as are the next four
   double stage_scattered_cycles;   // where each has a cache line to itself
+  double store_scattered_cycles;   // the same for a result, whose parts of sectors no L1 cache gathers
   double stage_half_cycles;
   double stage_wide_cycles;
   double extra_terms;  // that a result's overhead is worth
@@ -304,6 +319,7 @@ struct Profile {
   BlasCosts blas;
   CompactCosts compact;
   ShallowCosts shallow;
+  GemvCosts gemv;
   TinyCosts tiny;
   MmaCosts mma;
   WgmmaCosts wgmma;

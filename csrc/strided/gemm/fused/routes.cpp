@@ -15,8 +15,8 @@ void use_splits(Plan& plan, int64_t splits) {
 }
 
 int64_t most_splits(const Gradients& p) {
-  return std::max<int64_t>(1,
-                           kPartialBytes / (count(p.batch) * count(p.k) * count(p.n) * size_of(accumulator(p.dtype))));
+  const int64_t room = partial_bytes(count(p.batch), count(p.m), count(p.n), count(p.k), p.dtype);
+  return std::max<int64_t>(1, room / (count(p.batch) * count(p.k) * count(p.n) * size_of(accumulator(p.dtype))));
 }
 
 // Sets a multiprocessor's cycles against the bytes, counting whole sectors where an operand has gaps.

@@ -64,7 +64,7 @@ class Search {
       if (operand == C && product_.addend == Addend::result) share = 2;
       plan.microseconds += share * packing_cost(*plan.packed[operand], product_.dtype, target_);
     }
-    if (best_ && plan.microseconds >= best_->microseconds) return;
+    if (plan.scratch_bytes() > product_.scratch_limit || (best_ && plan.microseconds >= best_->microseconds)) return;
     plan.core.collapse_axes();
     for (const Group group : lengthened) {
       int64_t& size = (plan.core.*group)[0].size;
@@ -97,8 +97,7 @@ class Search {
     if (!outer && (trusted || count(p.k) < (is_half(p.dtype) ? 8 : 10) * least_piece)) return;
     const size_t longest = longest_axis(whole.steps);
     const int64_t length = outer ? whole.steps[longest].size : count(p.k);
-    const int64_t room = kPartialBytes / (p.outputs() * size_of(accumulator(p.dtype)));
-    const int64_t most = target_.split_k ? std::max<int64_t>(1, room) : 1;
+    const int64_t most = target_.split_k ? most_partials(whole) : 1;
     int64_t tried = INT64_MAX;
     for (int64_t parts = std::min(most, outer ? length : length / least_piece); parts >= 1; --parts) {
       if (length % parts != 0 || parts > tried / 2) continue;
@@ -129,7 +128,9 @@ class Search {
 
   void consider(Plan plan) {
     Product& p = plan.core;
-    if (std::max({count(p.m), count(p.n), count(p.k)}) > INT32_MAX) return;
+    if (std::max({count(p.m), count(p.n), count(p.k)}) > INT32_MAX ||
+        plan.scratch_bytes() + plan.pointer_bytes() > p.scratch_limit)
+      return;
     for (const auto& axis : join(plan.calls, plan.steps)) {
       for (int i : {A, B, C})
         p.alignment[i] = std::min(p.alignment[i], alignment_of(axis.stride[i] * size_of(p.dtype)));

@@ -13,16 +13,6 @@ constexpr int kBlock = 256;
 // Missing it costs little with one or two terms, but can make a longer sum five times slower.
 constexpr double kMostLines = 256;
 
-// The part of a nest that its first threads cover.
-Axes<3> covered_by(int64_t threads, const Axes<4>& starts) {
-  Axes<3> part = project(starts, A, B, C);
-  for (auto& axis : part) {
-    const int64_t whole = std::exchange(axis.size, std::min(axis.size, threads));
-    threads = ceil_div(threads, whole);
-  }
-  return part;
-}
-
 // The extra rounds that the first warp's load takes because different words of it lie in one bank of the L1 cache.
 double bank_conflicts(const Axes<4>& starts, int operand, int64_t width) {
   const int64_t word = std::max<int64_t>(width, 4), banks = kLine / word;

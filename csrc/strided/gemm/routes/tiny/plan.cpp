@@ -23,9 +23,8 @@ double staging_cycles(const Axes<3>& together, const Axis<3>& rows, const Axis<3
   if (is_span(together, rows, columns, operand)) return costs.stage_contiguous_cycles;
   const Axes<1> matrix = collapse(project(Axes<3>{rows, columns}, operand), 0);
   const bool a_line_each = !matrix.empty() && matrix[0].stride[0] * size_of(dtype) >= 128;
-  return a_line_each      ? costs.stage_scattered_cycles
-         : is_half(dtype) ? costs.stage_half_cycles
-                          : costs.stage_wide_cycles;
+  if (a_line_each) return operand == C ? costs.store_scattered_cycles : costs.stage_scattered_cycles;
+  return is_half(dtype) ? costs.stage_half_cycles : costs.stage_wide_cycles;
 }
 
 // Cycles are a multiprocessor's.

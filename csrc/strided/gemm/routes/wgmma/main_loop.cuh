@@ -177,9 +177,10 @@ STRIDED_INLINE void load_by_threads(const MainLoop& p, Share<kBlocks> share, Pip
   pass_stages(p, pipeline, index);
 }
 
-// A consumer warp's part in one tile.
-template <class T, int kBlocks>
-STRIDED_INLINE void multiply(const MainLoop& p, Pipeline& pipeline, int warp, int k_tiles, Sums<kBlocks>& sums) {
+// A consumer warp's part in one tile. besides(first slot, whether to accumulate) may start other products of a stage.
+template <class T, int kBlocks, class Besides = std::nullptr_t>
+STRIDED_INLINE void multiply(const MainLoop& p, Pipeline& pipeline, int warp, int k_tiles, Sums<kBlocks>& sums,
+                             Besides besides = nullptr) {
   const bool by_threads = p.views[A].side.access != Access::tma || p.views[B].side.access != Access::tma;
   Pipeline behind = pipeline;
   int k_tile = 0;
@@ -187,6 +188,7 @@ STRIDED_INLINE void multiply(const MainLoop& p, Pipeline& pipeline, int warp, in
   do {
     const int slot = pipeline.stage() * (2 + kBlocks);
     pipeline.wait_until_full(by_threads);
+    if constexpr (!std::is_null_pointer_v<Besides>) besides(slot, k_tile != 0);
     with_flags(p.views[A].side.along == 0, p.views[B].side.along == 0, [&](auto a, auto b) {
       start_product<T, a(), b()>(sums, block_address(slot + warp / 4), block_address(slot + 2), k_tile != 0);
     });

@@ -127,7 +127,7 @@ std::optional<Plan> make_plan(const Request& request) {
     plan.microseconds += packing_cost(*plan.packed[operand], product.dtype, target);
   }
   plan.core.collapse_axes();
-  if (packs != 0) search(plan);
+  if (packs != 0 && plan.scratch_bytes() <= product.scratch_limit) search(plan);
   return best;
 }
 
@@ -192,6 +192,20 @@ bool suits_main_loop(const Product& p, const Layout& layout) {
   return layout.sides[A].access != Access::single && layout.sides[B].access != Access::single &&
          layout.memory.stages >= kLeastStages && is_indexable({p.batch, p.m, p.n, p.k}) &&
          count(p.batch) * layout.down * layout.across <= INT32_MAX / 2;
+}
+
+Memory with_ones(Memory memory) {
+  constexpr int kBytes = 8 * kLineBytes;  // which is also the period of the swizzle
+  memory.ones = static_cast<int>(round_up(memory.bytes, kBytes));
+  memory.bytes = memory.ones + kBytes;
+  return memory;
+}
+
+bool can_sum_columns(const Plan& plan, int64_t items, int64_t columns, const Target& target) {
+  const Product& p = plan.core;
+  const Axes<3>& own = plan.transposed ? p.m : p.n;
+  return own.size() == 1 && count(own) == columns && p.batch.size() <= 1 && count(p.batch) == items &&
+         with_ones(Layout(p, plan.tile_n).memory).bytes <= target.shared_bytes;
 }
 
 void Plan::remark(Summary& summary, const Names& names) const {

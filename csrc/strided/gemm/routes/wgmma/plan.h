@@ -39,6 +39,16 @@ constexpr int kLeastStages = 3;
 // Whether the main loop can load and index a core that is laid out so.
 bool suits_main_loop(const Product& core, const Layout& layout);
 
+// The same places, and eight lines of ones after them.
+hopper::Memory with_ones(hopper::Memory memory);
+
+// Whether the kernel can also sum each of the caller's B's columns along K, for a batch of this many matrices with this
+// many columns. That is the gradient of a bias, where B is the incoming gradient.
+bool can_sum_columns(const Plan& plan, int64_t items, int64_t columns, const Target& target);
+
+// `sums` has a row for each item, within one such array for each split of the sum.
+void run_with_column_sums(const Plan& plan, const Operands& operands, float* sums, Stream stream);
+
 void run(const Plan& plan, const Operands& operands, Stream stream);
 
 }  // namespace strided::gemm::wgmma
