@@ -9,7 +9,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layouts import LAYOUTS, long_strides, make, meta
-from matrices import WIDE, any_layout, batches, broadcast_pair, check, definite, dtypes, general, keeping, orders
+from matrices import (
+    WIDE,
+    any_layout,
+    batches,
+    broadcast_pair,
+    check,
+    definite,
+    dtypes,
+    eps,
+    general,
+    keeping,
+    orders,
+    spread,
+)
 from oracle import exact, with_gradients
 from switching import rerouted, swapped
 
@@ -19,10 +32,6 @@ linalg = torch.linalg
 every_dtype = pytest.mark.parametrize("dtype", WIDE, ids=str)
 some = settings(max_examples=60)
 extra = st.sampled_from([0, 0, 1, 2, 19])
-
-
-def eps(dtype):
-    return torch.finfo(dtype).eps
 
 
 def det_roundings(n):
@@ -250,6 +259,18 @@ def test_the_gradient_of_det_is_the_cofactors_at_any_rank(tier, n, dtype):
     assert ((got - want).abs() <= 1e-11 * want.abs().amax((1, 2), True).clamp_min(1)).all()
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize("falls_back", [False, True])
+@pytest.mark.parametrize("n", [3, 5, 12])
+def test_the_gradient_of_det_where_only_rounding_keeps_it_from_zero(own_code, n, falls_back, layout):
+    u, v = linalg.qr(make((2, 50, n, n), torch.float64, "cpu")).Q
+    a = LAYOUTS[layout]((u[..., 1:] @ v[..., 1:].mT).to(own_code))
+    with torchops.routes("small.vendor") if falls_back else nullcontext():
+        got = with_gradients(torchops.det, [a], torch.ones_like(a[:, 0, 0]))[1]
+    want = linalg.det(u @ v)[:, None, None] * u[..., :1] @ v[..., :1].mT
+    torch.testing.assert_close(got.cpu(), want, rtol=0, atol=20 * n * eps(torch.float64))
+
+
 def taylor_series(a):
     """The definition, for norms up to about 3. Torch's own gradient errs by more than we do in float64."""
     total = identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
@@ -416,3 +437,13 @@ def test_under_the_switch_a_later_write_does_not_reach_the_backward(device, func
 @pytest.mark.parametrize("function", [linalg.det, linalg.qr, linalg.matrix_exp, linalg.lu_factor_ex])
 def test_the_switch_leaves_large_matrices_alone(function):
     assert torchops.explain(function, meta(8, 200, 200, dtype=torch.float32), quiet=True).forward[0].route == "stock"
+
+
+@pytest.mark.parametrize("n", [3, 20, 140])
+def test_lu_solve_with_a_new_last_batch_axis(device, n):
+    """Torch reads such factors at the wrong addresses."""
+    a, b = spread((3,), n, n, torch.float64, device), make((2, n, 2), torch.float64, device)
+    factors = [t[:, None] for t in torch.linalg.lu_factor(a)]
+    with torchops.override():
+        switched = torch.linalg.lu_solve(*factors, b)
+    torch.testing.assert_close([torchops.lu_solve(*factors, b), switched], [a.inverse()[:, None] @ b] * 2)

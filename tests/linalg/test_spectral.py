@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layouts import LAYOUTS, long_strides, make
-from matrices import GRADED_UPWARDS, WIDE, any_layout, awkward, batches, dtypes, keeping, spread
+from matrices import GRADED_UPWARDS, WIDE, any_layout, awkward, batches, dtypes, eps, keeping, spread
 from oracle import exact, with_gradients
 from switching import rerouted, swapped
 from torch.utils._pytree import tree_leaves
@@ -22,10 +22,6 @@ every_dtype = pytest.mark.parametrize("dtype", WIDE, ids=str)
 some = settings(max_examples=50)
 orders = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 17, 32, 41, 64])
 extra = st.sampled_from([0, 0, 1, 2, 19])
-
-
-def eps(dtype):
-    return torch.finfo(dtype).eps
 
 
 def largest(t):
@@ -176,21 +172,27 @@ def test_lstsq(tier, batch, n, more, tall, columns, dtype, layout, data):
     assert_laid_out_alike(torchops.lstsq(a, b, driver="gels"), linalg.lstsq(a, b, driver="gels"))
 
 
+@pytest.fixture(params=["kernel", "fallback"])
+def lstsq_device(request, own_code):
+    with torchops.routes("small.vendor") if request.param == "fallback" else nullcontext():
+        yield own_code
+
+
 @every_dtype
 @pytest.mark.parametrize(("m", "n", "rank"), [(3, 3, 2), (3, 3, 0), (12, 5, 3), (5, 12, 4), (40, 20, 1)])
-def test_lstsq_of_a_singular_matrix_has_the_least_norm(own_code, dtype, m, n, rank):
+def test_lstsq_of_a_singular_matrix_has_the_least_norm(lstsq_device, dtype, m, n, rank):
     a = torch.randint(-3, 4, (200, m, rank)).double() @ torch.randint(-3, 4, (200, rank, n)).double()
     a[::3] = spread((67,), m, n, torch.float64, "cpu")
-    a, b = a.to(own_code, dtype), make((200, m, 2), dtype, own_code)
+    a, b = a.to(lstsq_device, dtype), make((200, m, 2), dtype, lstsq_device)
     inverse = linalg.pinv(exact(a), rtol=1e-10)
     sensitivity = (linalg.matrix_norm(inverse, 2) ** 2 * linalg.matrix_norm(exact(a), 2)) * exact(b).norm(dim=(1, 2))
     error = largest(exact(torchops.lstsq(a, b, driver="gels").solution) - inverse @ exact(b))
     assert (error <= 20 * eps(dtype) * sensitivity).all()
 
 
-def test_lstsq_keeps_a_column_that_is_merely_small(own_code):
-    scales = torch.tensor([1e-8, 1, 1e8], device=own_code)
-    a, x = spread((9,), 20, 3, torch.float32, own_code), torch.randn(9, 3, 1, device=own_code)
+def test_lstsq_keeps_a_column_that_is_merely_small(lstsq_device):
+    scales = torch.tensor([1e-8, 1, 1e8], device=lstsq_device)
+    a, x = spread((9,), 20, 3, torch.float32, lstsq_device), torch.randn(9, 3, 1, device=lstsq_device)
     torch.testing.assert_close(torchops.lstsq(a * scales, a @ x, driver="gels").solution * scales[:, None], x)
 
 

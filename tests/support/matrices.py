@@ -14,6 +14,10 @@ keeping = st.sampled_from([name for name in LAYOUTS if name not in REPEATING])
 any_layout = st.sampled_from(list(LAYOUTS))
 
 
+def eps(dtype):
+    return torch.finfo(dtype).eps
+
+
 def definite(batch, n, dtype, device):
     a = make((*batch, n, n), dtype, device) / (8 * n**0.5)
     return a + a.mH + torch.eye(n, device=device)

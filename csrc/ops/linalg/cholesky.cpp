@@ -129,14 +129,14 @@ void differentiate_blocks(const Tensor& l, const Tensor& g, const Tensor& da) {
   });
 }
 
-// There is nothing to gain where ATen would factor the matrices for us.
+// The call stays with stock where ATen would factor the matrices for us.
 Verdict cholesky_verdict(const CallSite& site, const Tensor& a) {
   const Verdict verdict = system_verdict(site, a, a, /*left=*/true);
   if (!verdict.is_taken()) return verdict;
   if (is_one_lapack_call(site, a)) return kNothingToGain;
   const auto plan =
       select(strided::factor::routes(), cholesky_problem(Operation::cholesky, a), unforced_target(site, a));
-  return plan->route == &strided::factor::vendor::kRoute ? kNothingToGain : verdict;
+  return plan->route == &strided::factor::vendor::kRoute ? kNoKernel : verdict;
 }
 
 struct CholeskyGrad : Operator {
@@ -172,7 +172,7 @@ struct CholeskyGrad : Operator {
 
 // Without `check_nan`, a matrix that holds NaN fails only where it does in torch: on the CPU, and on a GPU if it is a
 // single lower factor. Otherwise cuSOLVER gives NaN and reports success.
-struct CholeskyEx : Operator {
+struct CholeskyEx : OnMatrices {
   static constexpr const char* name = "cholesky_ex";
   static constexpr const char* schema =
       "(Tensor a, *, bool upper=False, bool check_errors=False, bool check_nan=True) -> (Tensor L, Tensor info)";
@@ -198,6 +198,15 @@ struct CholeskyEx : Operator {
   }
   static Tensor backward(const Backprop& back, const Tensor& out, bool upper) {
     return call<CholeskyGrad>(out, back[0], upper);
+  }
+
+  static Tensor tangent(const Tangents& d, const Pair& results, const Tensor& /*a*/, bool upper, bool /*check_errors*/,
+                        bool /*check_nan*/) {
+    const FullPrecision guard;
+    const Tensor l = as_lower(std::get<0>(results), upper);
+    const Tensor half = torchops::triangular_solve(l, as_lower(d[0], upper), false, false);
+    const Tensor both = torchops::triangular_solve(l.conj(), half, false, /*transpose=*/true, /*left=*/false);
+    return as_lower(torchops::matmul(l, half_triangle(both, /*upper=*/false)), upper);
   }
 
   static Verdict verdict(CallSite& site, const Tensor& a, bool /*upper*/, bool /*check_errors*/, bool /*check_nan*/) {

@@ -41,7 +41,7 @@ struct CholeskyInverseGrad : Operator {
   }
 };
 
-struct CholeskyInverse : Operator {
+struct CholeskyInverse : OnMatrices {
   static constexpr const char* name = "cholesky_inverse";
   static constexpr const char* schema = "(Tensor factor, bool upper=False) -> Tensor";
   static constexpr Autocast autocast = Autocast::float32_on_cpu;
@@ -65,6 +65,11 @@ struct CholeskyInverse : Operator {
   static auto saved(const Tensor& out, const Tensor& factor, bool upper) { return std::tuple(factor, out, upper); }
   static Tensor backward(const Backprop& back, const Tensor& factor, const Tensor& out, bool upper) {
     return call<CholeskyInverseGrad>(factor, out, back[0], upper);
+  }
+
+  static Tensor tangent(const Tangents& d, const Tensor& out, const Tensor& factor, bool upper) {
+    const FullPrecision guard;
+    return torchops::matmul(torchops::matmul(out, tangent_from_factor(factor, d[0], upper)), out).neg();
   }
 
   static Verdict verdict(CallSite& site, const Tensor& factor, bool /*upper*/) {

@@ -23,6 +23,11 @@ Tensor by_two_solves(const Tensor& b, const Tensor& factor, bool upper) {
   return torchops::triangular_solve(upper ? factor : factor.conj(), half, upper, /*transpose=*/!upper);
 }
 
+// What the running torch's derivatives see of a factor.
+Tensor differentiated_part(const Tensor& t, bool upper) {
+  return !factor_gradient_is_triangular() ? t : upper ? t.triu() : t.tril();
+}
+
 struct CholeskySolve : Operator {
   static constexpr const char* name = "cholesky_solve";
   static constexpr const char* schema = "(Tensor b, Tensor factor, bool upper=False) -> Tensor";
@@ -50,6 +55,16 @@ struct CholeskySolve : Operator {
   }
   static Pair backward(const Backprop& back, const Tensor& factor, const Tensor& out, bool upper);
 
+  static constexpr std::array<int64_t, 2> core_axes{2, 2};
+  static Tensor tangent(const Tangents& d, const Tensor& out, const Tensor& /*b*/, const Tensor& factor, bool upper) {
+    const FullPrecision guard;
+    const Tensor moved = through(d[1], [&](const Tensor& t) {
+      return torchops::matmul(
+          tangent_from_factor(differentiated_part(factor, upper), differentiated_part(t, upper), upper), out);
+    });
+    return call<CholeskySolve>(minus(d[0], moved), factor, upper);
+  }
+
   static Verdict verdict(CallSite& site, const Tensor& b, const Tensor& factor, bool /*upper*/) {
     return system_verdict(site, factor, b, /*left=*/true);
   }
@@ -61,9 +76,7 @@ struct CholeskySolve : Operator {
 
 // -(db x^H + x db^H) L, or for an upper factor the adjoint of that, in differentiable operators.
 Tensor factor_gradient(const Tensor& factor, const Tensor& x, const Tensor& db, bool upper) {
-  const auto masked = [&](const Tensor& t) {
-    return !factor_gradient_is_triangular() ? t : upper ? t.triu() : t.tril();
-  };
+  const auto masked = [&](const Tensor& t) { return differentiated_part(t, upper); };
   const Tensor own = masked(factor);
   // A few columns make a product of low rank, which needs no matrix in between.
   if (TORCH_STATICALLY_KNOWN_TRUE((x.sym_numel() * 6).sym_le(factor.sym_numel())) && x.dim() == factor.dim() &&

@@ -3,16 +3,15 @@
 
 #include <ATen/ops/complex.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/eye.h>
 #include <ATen/ops/imag.h>
 #include <ATen/ops/linalg_det.h>
 #include <ATen/ops/linalg_slogdet.h>
-#include <ATen/ops/linalg_svd.h>
+#include <ATen/ops/real.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "ops/linalg/factor.h"
-#include "ops/products/product.h"
+#include "ops/compat/gradients.h"
+#include "ops/linalg/cofactors.h"
 #include "ops/support/snapshot.h"
 
 namespace torchops {
@@ -27,10 +26,6 @@ void check_per_matrix(const char* op, const char* name, const Tensor& t, const T
   check_sizes(op, name, t, "the batch", batch_of(a));
 }
 
-Tensor scale_matrices(const Tensor& matrices, const Tensor& factors) {
-  return matrices * factors.unsqueeze(-1).unsqueeze(-1);
-}
-
 // weight * a^-H, times conj(det a) with kAdjugate. Undefined if there is no kernel.
 Tensor weighted_inverse(const Tensor& a, const Tensor& weight, int options) {
   using R = small::DetGrad;
@@ -38,14 +33,6 @@ Tensor weighted_inverse(const Tensor& a, const Tensor& weight, int options) {
   if (!needs_plan(da)) return da;
   return only_if(SmallJob(routine_of<R>(), {{R::A, a.conj()}, {R::Weight, weight}, {R::X, da.mT()}}, options).run("da"),
                  da);
-}
-
-// The conjugates of the cofactors, from the singular values. Unlike the inverse, they exist for a singular matrix.
-Tensor cofactors_by_svd(const Tensor& a) {
-  const auto [u, s, vh] = at::linalg_svd(a);
-  const Tensor others = at::where(at::eye(s.size(-1), s.options().dtype(at::kBool)), 1, s.unsqueeze(-2)).prod(-1);
-  return scale_matrices(torchops::matmul(u * others.unsqueeze(-2), vh),
-                        (at::linalg_det(u) * at::linalg_det(vh)).conj());
 }
 
 // Torch's backward reads the factors that it saved, and ours factors the matrices again.
@@ -67,25 +54,39 @@ struct DetGrad : Operator {
   static Tensor kernel(const Tensor& a, const Tensor& g) {
     check(a, g);
     Tensor da = weighted_inverse(a, g, small::kAdjugate);
-    return da.defined() ? da : stock(a, g).contiguous();
+    return da.defined() ? da : scale_matrices(cofactors(a), g).contiguous();
   }
 
   static Tensor stock(const Tensor& a, const Tensor& g) {
     check(a, g);
-    const FullPrecision guard;
-    const auto cofactors = [](const Tensor& m) { return scale_matrices(inverse_of(m).mH(), at::linalg_det(m).conj()); };
-    if (is_one(a.sym_size(-1))) return scale_matrices(a * 0 + 1, g);
-    if (!is_plain(a) || a.is_meta() || is_under_transform(a)) return scale_matrices(cofactors(a), g);
-    const Tensor singular = at::linalg_det(a.detach()).eq(0).flatten();
-    if (!singular.any().item<bool>()) return scale_matrices(cofactors(a), g);
-    const c10::List<OptionalTensor> which{singular};
-    const Tensor flat = a.reshape({singular.numel(), a.size(-1), a.size(-1)});
-    const Tensor regular = cofactors(flat.index_put(which, at::eye(a.size(-1), a.options())));
-    return scale_matrices(regular.index_put(which, cofactors_by_svd(flat.index(which))).reshape(a.sizes()), g);
+    // If only g is foreign, a keeps the rules below, which are more accurate than the derivative of the formula.
+    return scale_matrices(is_plain(a) && !is_torch_func_active() ? unscaled(a) : cofactors(a), g);
+  }
+
+  static Tensor unscaled(const Tensor& a) { return call<DetGrad>(a, a.new_ones_symint(batch_of(a))); }
+
+  static Tensor mapped(const Tensor& a, const Tensor& g) {
+    check(a, g);
+    const Mapping mapping = mapping_of(a, g);
+    if (!mapping.maps(a)) return scale_matrices(unscaled(a), g);
+    const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
+    const Tensor all = mapping.unwrap(a, a.dim());
+    return mapping.wrap(call<DetGrad>(all, mapping.unwrap(g, g.dim()).expand_symint(batch_of(all))));
+  }
+
+  static auto saved(const Tensor& /*out*/, const Tensor& a, const Tensor& g) { return std::tuple(a, g); }
+  static Pair backward(const Backprop& back, const Tensor& a, const Tensor& g) {
+    return {back.wants(0) ? scale_matrices(cofactors_tangent(a, back[0]), g) : Tensor(),
+            back.wants(1) ? trace_of_product(unscaled(a).mH(), back[0]) : Tensor()};
+  }
+
+  static Tensor tangent(const Tangents& d, const Tensor& /*out*/, const Tensor& a, const Tensor& g) {
+    return plus(through(d[0], [&](const Tensor& da) { return scale_matrices(cofactors_tangent(a, da), g); }),
+                through(d[1], [&](const Tensor& dg) { return call<DetGrad>(a, dg); }));
   }
 };
 
-struct Det : Operator {
+struct Det : OnMatrices {
   static constexpr const char* name = "det";
   static constexpr const char* schema = "(Tensor a) -> Tensor";
 
@@ -101,8 +102,12 @@ struct Det : Operator {
 
   static auto saved(const Tensor& /*out*/, const Tensor& a) { return std::tuple(a); }
   static Tensor backward(const Backprop& back, const Tensor& a) {
-    // As in torch, empty matrices get None.
-    return TORCH_GUARD_OR_FALSE(a.sym_numel().sym_eq(0)) ? Tensor() : call<DetGrad>(a, back[0]);
+    if (TORCH_GUARD_OR_FALSE(a.sym_numel().sym_eq(0)) && !empty_determinant_has_gradient()) return {};
+    return call<DetGrad>(a, back[0]);
+  }
+
+  static Tensor tangent(const Tangents& d, const Tensor& /*out*/, const Tensor& a) {
+    return trace_of_product(DetGrad::unscaled(a).mH(), d[0]);
   }
 
   static constexpr auto verdict = determinant_verdict;
@@ -110,7 +115,7 @@ struct Det : Operator {
     return call<Det>(is_differentiated(a) ? snapshot(a) : a);
   }
   // torch.det calls it.
-  static std::vector<Rule> replaces() { return {rule<Det>(name, "linalg_det", Keys::composite)}; }
+  static std::vector<Rule> replaces() { return {rule<Det>(name, "linalg_det", Keys::transformed)}; }
 };
 
 struct SlogdetGrad : Operator {
@@ -139,7 +144,7 @@ struct SlogdetGrad : Operator {
   }
 };
 
-struct Slogdet : Operator {
+struct Slogdet : OnMatrices {
   static constexpr const char* name = "slogdet";
   static constexpr const char* schema = "(Tensor a) -> (Tensor sign, Tensor logabsdet)";
 
@@ -164,12 +169,18 @@ struct Slogdet : Operator {
     return call<SlogdetGrad>(a, sign, g, if_defined(back[0]));
   }
 
+  static Pair tangent(const Tangents& d, const Pair& results, const Tensor& a) {
+    const Tensor trace = trace_of_product(inverse_of(a), d[0]);
+    const Tensor along = a.is_complex() ? at::real(trace) : trace;
+    return {a.is_complex() ? (trace - along) * std::get<0>(results) : at::zeros_like(trace), along};
+  }
+
   static constexpr auto verdict = determinant_verdict;
   static Pair substitute(const CallSite& /*site*/, const Tensor& a) {
     return call<Slogdet>(is_differentiated(a) ? snapshot(a) : a);
   }
   // torch.slogdet and torch.logdet call it.
-  static std::vector<Rule> replaces() { return {rule<Slogdet>(name, "linalg_slogdet", Keys::composite)}; }
+  static std::vector<Rule> replaces() { return {rule<Slogdet>(name, "linalg_slogdet", Keys::transformed)}; }
 };
 
 struct Logdet : Operator {
@@ -186,6 +197,8 @@ struct Logdet : Operator {
 };
 
 }  // namespace
+
+Tensor det_of(const Tensor& a) { return call<Det>(a); }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) { define<Det, DetGrad, Slogdet, SlogdetGrad, Logdet>(library); }
 

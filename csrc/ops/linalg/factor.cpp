@@ -40,6 +40,11 @@ Tensor info_for(const Tensor& a) {
 
 void check_info(const Tensor& info, const char* name) { at::_linalg_check_errors(info, name, info.dim() == 0); }
 
+Tensor tangent_from_factor(const Tensor& factor, const Tensor& tangent, bool upper) {
+  const Tensor half = torchops::matmul(as_lower(tangent, upper), as_lower(factor, upper).mH());
+  return half + half.mH();
+}
+
 Tensor outer_sum(const Tensor& x, const Tensor& y, const Tensor& like) {
   // The gradient of a product's left factor. Only that factor's shape matters, and it is laid out by rows.
   const Tensor shape = x.new_empty({}).expand_symint(like.sym_sizes());

@@ -27,11 +27,9 @@ Tensor info_for(const Tensor& a);
 // Raises LinAlgError if a matrix failed. It waits for the device.
 void check_info(const Tensor& info, const char* name);
 
-// Whether a has a matrix for each of x's, so that one kernel can form its gradient with no sum over the batch. Many
-// columns are better shared among several blocks.
+// Whether a has a matrix for each of x's, so that one kernel can form its gradient with no sum over the batch.
 inline bool has_own_matrices(const Tensor& a, const Tensor& x) {
-  constexpr int64_t kMostFusedColumns = 128;
-  return x.size(-1) <= kMostFusedColumns && a.numel() / a.size(-1) == x.numel() / x.size(-1);
+  return x.size(-1) <= small::kMostFusedColumns && a.numel() / a.size(-1) == x.numel() / x.size(-1);
 }
 
 // The sizes of like's batch, followed by these.
@@ -47,11 +45,21 @@ inline Tensor with_matrix_on_left(const Tensor& t, bool left) { return left ? t 
 // An upper Cholesky factor is the adjoint of a lower one.
 inline Tensor as_lower(const Tensor& factor, bool upper) { return upper ? factor.mH() : factor; }
 
+// The tangent of the matrix that has this Cholesky factor.
+Tensor tangent_from_factor(const Tensor& factor, const Tensor& tangent, bool upper);
+
+// The first result of torchops::solve_ex for matrices b, through the dispatcher.
+Tensor solution_of(const Tensor& a, const Tensor& b);
+
 // The first result of torchops::inv_ex, through the dispatcher.
 Tensor inverse_of(const Tensor& a);
 
-// torchops::qr, through the dispatcher.
-Pair reduced_qr(const Tensor& a);
+// The factors and pivots of torchops::lu_factor_ex, and torchops::lu_solve, through the dispatcher.
+Pair lu_of(const Tensor& a);
+Tensor solution_by_lu(const Pair& factors, const Tensor& b);
+
+// torchops::det, through the dispatcher.
+Tensor det_of(const Tensor& a);
 
 // For a factorisation by itself: on the CPU, with no gradient to compute, torch has nothing that we could leave out.
 inline bool is_one_lapack_call(const CallSite& site, const Tensor& a) {
@@ -63,6 +71,16 @@ struct FullPrecision {
   at::NoTF32Guard no_tf32;
   c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
 };
+
+// An operator on one batch of matrices.
+struct OnMatrices : Operator {
+  static constexpr std::array<int64_t, 1> core_axes{2};
+};
+
+// The triangle, with its diagonal halved.
+inline Tensor half_triangle(const Tensor& t, bool upper) {
+  return (upper ? t.triu() + t.triu(1) : t.tril() + t.tril(-1)).mul(0.5);
+}
 
 // x y^H, summed over the batch axes that `like` broadcasts along. It is differentiable.
 Tensor outer_sum(const Tensor& x, const Tensor& y, const Tensor& like);

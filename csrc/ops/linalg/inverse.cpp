@@ -49,7 +49,7 @@ bool invert(const Tensor& a, const Tensor& out, const Tensor& info) {
   return (trial.has_kernel() ? solving(at::eye(a.size(-1), a.options())) : trial).run_or_record("out");
 }
 
-struct InverseEx : Operator {
+struct InverseEx : OnMatrices {
   static constexpr const char* name = "inv_ex";
   static constexpr const char* schema = "(Tensor a, *, bool check_errors=False) -> (Tensor inverse, Tensor info)";
   static constexpr Autocast autocast = Autocast::float32_on_cpu;
@@ -71,9 +71,13 @@ struct InverseEx : Operator {
   }
   static Tensor backward(const Backprop& back, const Tensor& out) { return call<InverseGrad>(out, back[0]); }
 
+  static Tensor tangent(const Tangents& d, const Pair& results, const Tensor& /*a*/, bool /*check_errors*/) {
+    return call<InverseGrad>(std::get<0>(results).mH(), d[0]);
+  }
+
   static Verdict verdict(CallSite& site, const Tensor& a, bool /*check_errors*/) {
     const Verdict verdict = system_verdict(site, a, a, /*left=*/true);
-    return !verdict.is_taken() || has_small_kernel(site, routine_of<small::Solve>(), a, a) ? verdict : kNothingToGain;
+    return !verdict.is_taken() || has_small_kernel(site, routine_of<small::Solve>(), a, a) ? verdict : kNoKernel;
   }
   // linalg.inv and torch.inverse call it.
   static std::vector<Rule> replaces() { return {rule<InverseEx>("inv", "linalg_inv_ex", Keys::both)}; }

@@ -45,7 +45,10 @@ Tensor permutation(const Tensor& lu, const Tensor& pivots) {
   return std::get<0>(at::lu_unpack(lu.detach(), rows, /*unpack_data=*/false));
 }
 
-// L^H x, for the L in these square factors.
+// L x, for the L in these square factors.
+Tensor times_l(const Tensor& lu, const Tensor& x) { return x + torchops::matmul(lu.tril(-1), x); }
+
+// L^H x.
 Tensor times_l_adjoint(const Tensor& lu, const Tensor& x) { return x + torchops::matmul(lu.tril(-1).mH(), x); }
 
 // L^-H x.
@@ -106,7 +109,7 @@ struct LuFactorGrad : Operator {
   }
 };
 
-struct LuFactorEx : Operator {
+struct LuFactorEx : OnMatrices {
   static constexpr const char* name = "lu_factor_ex";
   static constexpr const char* schema =
       "(Tensor a, *, bool pivot=True, bool check_errors=False) -> (Tensor LU, Tensor pivots, Tensor info)";
@@ -136,11 +139,39 @@ struct LuFactorEx : Operator {
     return back[0].defined() ? call<LuFactorGrad>(lu, pivots, back[0]) : Tensor();
   }
 
+  // With P^T dA = dL U + L dU, the leading square gives L^-1 P^T dA U^-1, whose triangles belong to the two factors.
+  static Tensor tangent(const Tangents& d, const Triple& results, const Tensor& /*a*/, bool /*pivot*/,
+                        bool /*check_errors*/) {
+    const FullPrecision guard;
+    const Tensor& lu = std::get<0>(results);
+    const c10::SymInt k = lu.sym_size(-2).min(lu.sym_size(-1));
+    const auto leading = [&](const Tensor& t) { return t.slice_symint(-2, 0, k).slice_symint(-1, 0, k); };
+    const Tensor square = leading(lu);
+    const auto over_l = [&](const Tensor& t) {
+      return torchops::triangular_solve(square, t, false, false, true, /*unit=*/true);
+    };
+    const auto over_u = [&](const Tensor& t) {
+      return torchops::triangular_solve(square, t, true, false, /*left=*/false);
+    };
+    const Tensor da = torchops::matmul(permutation(lu, std::get<1>(results)), d[0], /*transpose_x=*/true);
+    const Tensor both = over_l(over_u(leading(da)));
+    const Tensor dl = times_l(square, both.tril(-1));
+    const Tensor du = torchops::matmul(both.triu(), square.triu());
+    if (lu.sym_size(-2) == lu.sym_size(-1)) return dl + du;
+    const bool wide = lu.sym_size(-2) == k;
+    const int64_t dim = wide ? -1 : -2;
+    const auto rest = [&](const Tensor& t) { return t.slice_symint(dim, k); };
+    return at::cat({dl + du, wide ? over_l(rest(da) - torchops::matmul(dl, rest(lu)))
+                                  : over_u(rest(da) - torchops::matmul(rest(lu), du))},
+                   dim);
+  }
+
   static Verdict verdict(CallSite& site, const Tensor& a, bool pivot, bool /*check_errors*/) {
     if (is_one_lapack_call(site, a)) return kNothingToGain;
     if (a.is_complex() && site.target(a).cuda) return declined("torch chooses other complex pivots than LAPACK does");
-    // The gradient of a rectangle has no kernel.
-    if (!pivot || (site.differentiates(a) && a.dim() >= 2 && a.size(-1) != a.size(-2))) return kNothingToGain;
+    if (!pivot) return beyond_limit("torchops has no kernel without pivoting");
+    if (site.differentiates(a) && a.dim() >= 2 && a.size(-1) != a.size(-2))
+      return beyond_limit("torchops has no kernel for the gradient of a rectangle");
     return decomposition_verdict(site, a, routine_of<small::LuFactor>(), &routine_of<small::LuFactorGrad>());
   }
   // linalg.lu_factor, linalg.lu and torch.lu call it.
@@ -197,8 +228,14 @@ struct LuSolve : Operator {
     return stock(lu, pivots, b, left, adjoint).resolve_conj();
   }
 
+  // Torch steps from one matrix to the next by the stride of the last batch axis, which means nothing if its size is 1.
+  static bool ends_batch_with_one(const Tensor& lu) { return lu.dim() > 3 && is_one(lu.sym_size(-3)); }
+
   static Tensor stock(const Tensor& lu, const Tensor& pivots, const Tensor& b, bool left, bool adjoint) {
-    return at::linalg_lu_solve(lu, pivots, b, left, adjoint);
+    if (!ends_batch_with_one(lu) || pivots.dim() + 1 != lu.dim())
+      return at::linalg_lu_solve(lu, pivots, b, left, adjoint);
+    return at::linalg_lu_solve(lu.squeeze(-3).mT().unsqueeze(-3).mT(), pivots.squeeze(-2).unsqueeze(-2), b, left,
+                               adjoint);
   }
 
   static auto saved(const Tensor& out, const Tensor& lu, const Tensor& pivots, const Tensor& /*b*/, bool left,
@@ -208,12 +245,37 @@ struct LuSolve : Operator {
   static Triple backward(const Backprop& back, const Tensor& lu, const Tensor& pivots, const Tensor& out, bool left,
                          bool adjoint);
 
+  static Tensor mapped(const Tensor& lu, const Tensor& pivots, const Tensor& b, bool left, bool adjoint) {
+    check_lu_system(name, lu, pivots, "b", b, left);
+    const Mapping mapping = mapping_of(lu, pivots, b);
+    // The factors and their pivots must have one batch.
+    const auto matched = [&](const Tensor& t, const Tensor& other) {
+      if (mapping.maps(t) || !mapping.maps(other)) return t;
+      SizeVector sizes = t.sym_sizes().vec();
+      sizes.insert(sizes.begin(), mapping.size());
+      return mapping.wrap(t.expand_symint(sizes));
+    };
+    return call_mapped<LuSolve>({2, 1, 2}, matched(lu, pivots), matched(pivots, lu), b, left, adjoint);
+  }
+
+  static Tensor tangent(const Tangents& d, const Tensor& out, const Tensor& lu, const Tensor& pivots,
+                        const Tensor& /*b*/, bool left, bool adjoint) {
+    const FullPrecision guard;
+    const Tensor moved = through(d[0], [&](const Tensor& t) {
+      const Tensor da =
+          torchops::matmul(permutation(lu, pivots), torchops::matmul(t.tril(-1), lu.triu()) + times_l(lu, t.triu()));
+      return left ? torchops::matmul(adjoint ? da.mH() : da, out) : torchops::matmul(out, adjoint ? da.mH() : da);
+    });
+    return call<LuSolve>(lu, pivots, minus(d[2], moved), left, adjoint);
+  }
+
   static Verdict verdict(CallSite& site, const Tensor& lu, const Tensor& pivots, const Tensor& b, bool left,
                          bool /*adjoint*/) {
     const Verdict verdict = system_verdict(site, lu, b, left);
     if (!verdict.is_taken()) return verdict;
     if (pivots.scalar_type() != at::kInt || pivots.sizes() != lu.sizes().slice(0, lu.dim() - 1)) return kInvalid;
-    return has_small_kernel(site, routine_of<small::LuSolve>(), lu, transposed_if(!left, b)) ? verdict : kNothingToGain;
+    if (ends_batch_with_one(lu)) return {Verdict::Outcome::required, "torch may read the wrong factors"};
+    return has_small_kernel(site, routine_of<small::LuSolve>(), lu, transposed_if(!left, b)) ? verdict : kNoKernel;
   }
   // torch.lu_solve calls it.
   static std::vector<Rule> replaces() { return {rule<LuSolve>(name, "linalg_lu_solve", Keys::both)}; }
@@ -270,6 +332,15 @@ Triple LuSolve::backward(const Backprop& back, const Tensor& lu, const Tensor& p
 }
 
 }  // namespace
+
+Pair lu_of(const Tensor& a) {
+  const auto [lu, pivots, info] = call<LuFactorEx>(a, /*pivot=*/true, /*check_errors=*/false);
+  return {lu, pivots};
+}
+
+Tensor solution_by_lu(const Pair& factors, const Tensor& b) {
+  return call<LuSolve>(std::get<0>(factors), std::get<1>(factors), b, /*left=*/true, /*adjoint=*/false);
+}
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) { define<LuFactorEx, LuFactor, LuFactorGrad, LuSolve, LuSolveGrad>(library); }
 

@@ -53,7 +53,7 @@ struct MatrixExpGrad : Operator {
   }
 };
 
-struct MatrixExp : Operator {
+struct MatrixExp : OnMatrices {
   static constexpr const char* name = "matrix_exp";
   static constexpr const char* schema = "(Tensor a) -> Tensor";
 
@@ -76,6 +76,10 @@ struct MatrixExp : Operator {
 
   static auto saved(const Tensor& /*out*/, const Tensor& a) { return std::tuple(a); }
   static Tensor backward(const Backprop& back, const Tensor& a) { return call<MatrixExpGrad>(a, back[0]); }
+
+  static Tensor tangent(const Tangents& d, const Tensor& /*out*/, const Tensor& a) {
+    return call<MatrixExpGrad>(a.mH(), d[0]);
+  }
 
   static Verdict verdict(CallSite& site, const Tensor& a) {
     if (a.dim() < 2 || a.size(-1) != a.size(-2)) return kInvalid;

@@ -62,14 +62,14 @@ struct QrGrad : Operator {
     }
     Tensor sum = dr ? torchops::matmul(*dr, r.mH()) : at::zeros_like(r);
     if (dq) sum = sum - torchops::matmul(q.mH(), *dq);
-    sum = sum.triu() + sum.triu(1);
-    sum = torchops::matmul(q, (sum + sum.mH()).mul(0.5));
+    sum = half_triangle(sum, /*upper=*/true);
+    sum = torchops::matmul(q, sum + sum.mH());
     return torchops::triangular_solve(r.conj(), dq ? sum + *dq : sum, /*upper=*/true, /*transpose=*/true,
                                       /*left=*/false);
   }
 };
 
-struct Qr : Operator {
+struct Qr : OnMatrices {
   static constexpr const char* name = "qr";
   static constexpr const char* schema = "(Tensor a, str mode=\"reduced\") -> (Tensor Q, Tensor R)";
   static constexpr Autocast autocast = Autocast::float32_on_cpu;
@@ -97,13 +97,27 @@ struct Qr : Operator {
   static auto saved(const Pair& results, const Tensor& /*a*/, std::string_view mode) {
     return std::tuple(std::get<0>(results), std::get<1>(results), mode != "r");
   }
-  static Tensor backward(const Backprop& back, const Tensor& q, const Tensor& r, bool has_q) {
+  static void check_differentiable(const Tensor& r, bool has_q) {
     TORCH_CHECK(has_q,
                 "The derivative of linalg.qr depends on Q, which is not computed when mode='r'. Please use "
                 "linalg.qr(A, mode='reduced') if you are going to differentiate through linalg.qr.");
     TORCH_CHECK(r.sym_size(-2) <= r.sym_size(-1),
                 "The QR decomposition is not differentiable when mode='complete' and nrows > ncols.");
+  }
+  static Tensor backward(const Backprop& back, const Tensor& q, const Tensor& r, bool has_q) {
+    check_differentiable(r, has_q);
     return call<QrGrad>(q, r, if_defined(back[0]), if_defined(back[1]));
+  }
+
+  static Pair tangent(const Tangents& d, const Pair& results, const Tensor& /*a*/, std::string_view mode) {
+    const auto& [q, r] = results;
+    check_differentiable(r, mode != "r");
+    const FullPrecision guard;
+    const auto square = [k = r.sym_size(-2)](const Tensor& t) { return t.slice_symint(-1, 0, k); };
+    const Tensor over_r = torchops::triangular_solve(square(r), square(d[0]), true, false, /*left=*/false);
+    const Tensor inner = torchops::matmul(q.mH(), over_r);
+    const Tensor dq = over_r - torchops::matmul(q, half_triangle(inner + inner.mH(), /*upper=*/true));
+    return {dq, torchops::matmul(q.mH(), d[0] - torchops::matmul(dq, r)).triu()};
   }
 
   static Verdict verdict(CallSite& site, const Tensor& a, std::string_view mode) {
@@ -111,15 +125,13 @@ struct Qr : Operator {
     const Verdict verdict = decomposition_verdict(site, a, routine_of<small::Qr>());
     if (!verdict.is_taken() || mode != "complete") return verdict;
     const Tensor q = a.new_empty({}).expand(c10::asIntArrayRefUnchecked(with_batch_of(a, {a.size(-2), a.size(-2)})));
-    return has_small_kernel(site, routine_of<small::Qr>(), q) ? verdict : kNothingToGain;
+    return has_small_kernel(site, routine_of<small::Qr>(), q) ? verdict : kNoKernel;
   }
   // torch.qr calls it.
   static std::vector<Rule> replaces() { return {rule<Qr>(name, "linalg_qr", Keys::both)}; }
 };
 
 }  // namespace
-
-Pair reduced_qr(const Tensor& a) { return call<Qr>(a, "reduced"); }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) { define<Qr, QrGrad>(library); }
 

@@ -107,7 +107,7 @@ Verdict decomposition_verdict(const CallSite& site, const Tensor& a, const small
   if (a.element_size() == 2) return kUnsupportedType;
   const bool ours = has_small_kernel(site, forward, a) &&
                     (backward == nullptr || !site.differentiates(a) || has_small_kernel(site, *backward, a));
-  return ours ? weigh_against_library(site, a, a) : kNothingToGain;
+  return ours ? weigh_against_library(site, a, a) : kNoKernel;
 }
 
 }  // namespace torchops

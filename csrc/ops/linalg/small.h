@@ -38,13 +38,17 @@ class SmallJob {
   small::Route::Chosen plan_;
 };
 
+// A call that is beyond a limit of ours stays with stock whole, as one with nothing to gain does.
+constexpr Verdict beyond_limit(const char* reason) { return {Verdict::Outcome::no_gain, reason}; }
+constexpr Verdict kNoKernel = beyond_limit("torchops has no kernel for this size on this device");
+
 // What a verdict plans for. A route that is forced does not sway it.
 strided::Target unforced_target(const CallSite& site, const Tensor& a);
 
 // Whether a routine has a kernel for these matrices, with the right-hand sides `b` if it is defined.
 bool has_small_kernel(const CallSite& site, const small::Routine& routine, const Tensor& a, const Tensor& b = {});
 
-// The switch's verdict on a decomposition of `a`. There is nothing to gain where ATen would compute it for us, or its
+// The switch's verdict on a decomposition of `a`. It stays with stock where ATen would compute it for us, or its
 // gradient if one is needed.
 Verdict decomposition_verdict(const CallSite& site, const Tensor& a, const small::Routine& forward,
                               const small::Routine* backward = nullptr);

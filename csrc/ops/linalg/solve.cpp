@@ -24,6 +24,9 @@ Tensor as_columns(const Tensor& t, bool vectors, bool left) {
   return vectors ? t.unsqueeze(-1) : transposed_if(!left, t);
 }
 
+// a x = b for matrices b, even if they have one axis fewer than a.
+Pair solve_matrices(const Tensor& a, const Tensor& b);
+
 struct SolveEx : Operator {
   static constexpr const char* name = "solve_ex";
   static constexpr const char* schema =
@@ -66,6 +69,25 @@ struct SolveEx : Operator {
   }
   static Pair backward(const Backprop& back, const Tensor& a, const Tensor& out, bool vectors, bool left);
 
+  static Pair mapped(const Tensor& a, const Tensor& b, bool left, bool check_errors) {
+    const bool vectors = are_vectors(a, b);
+    if (a.dim() < 2 || (vectors && !left)) return stock(a, b, left, check_errors);
+    const auto [out, info] = call_mapped<SolveEx>({2, 2}, a, vectors ? b.unsqueeze(-1) : b, left, check_errors);
+    return {vectors ? out.squeeze(-1) : out, info.view_symint(with_batch_of(a, {}))};
+  }
+
+  static Tensor tangent(const Tangents& d, const Pair& results, const Tensor& a, const Tensor& b, bool left,
+                        bool /*check_errors*/) {
+    const FullPrecision guard;
+    const bool vectors = are_vectors(a, b);
+    const auto columns = [&](const Tensor& t) { return as_columns(t, vectors, left); };
+    const Tensor x = columns(std::get<0>(results));
+    const Tensor moved = through(d[0], [&](const Tensor& da) { return torchops::matmul(da, x, !left); });
+    const Tensor dx =
+        std::get<0>(solve_matrices(transposed_if(!left, a), with_rank(minus(through(d[1], columns), moved), x.dim())));
+    return vectors ? dx.squeeze(-1) : columns(dx);
+  }
+
   // Torch's backward reads the factors that it saved, and ours factors the matrices again.
   static Verdict verdict(CallSite& site, const Tensor& a, const Tensor& b, bool left, bool /*check_errors*/) {
     const bool vectors = are_vectors(a, b);
@@ -74,16 +96,15 @@ struct SolveEx : Operator {
     const Verdict verdict = system_verdict(site, a, vectors ? b.unsqueeze(-1) : b, left);
     return !verdict.is_taken() || has_small_kernel(site, routine_of<small::Solve>(), a, as_columns(b, vectors, left))
                ? verdict
-               : kNothingToGain;
+               : kNoKernel;
   }
   static Pair substitute(const CallSite& /*site*/, const Tensor& a, const Tensor& b, bool left, bool check_errors) {
     return call<SolveEx>(any_tensor(is_differentiated, a, b) ? snapshot(a) : a, b, left, check_errors);
   }
   // linalg.solve calls it.
-  static std::vector<Rule> replaces() { return {rule<SolveEx>("solve", "linalg_solve_ex", Keys::composite)}; }
+  static std::vector<Rule> replaces() { return {rule<SolveEx>("solve", "linalg_solve_ex", Keys::transformed)}; }
 };
 
-// a x = b for matrices b, even if they have one axis fewer than a.
 Pair solve_matrices(const Tensor& a, const Tensor& b) {
   return call<SolveEx>(a, b.dim() + 1 == a.dim() ? b.unsqueeze(0) : b, true, false);
 }
@@ -165,6 +186,8 @@ struct StoredSolve : Operator {
 };
 
 }  // namespace
+
+Tensor solution_of(const Tensor& a, const Tensor& b) { return std::get<0>(solve_matrices(a, b)); }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) { define<SolveEx, Solve, SolveGrad, StoredSolve>(library); }
 

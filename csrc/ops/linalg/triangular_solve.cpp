@@ -1,9 +1,9 @@
 // triangular_solve and its gradient.
 #include "ops/linalg/triangular_solve.h"
 
-#include <ATen/Context.h>
 #include <ATen/OpMathType.h>
 
+#include "ops/linalg/factor.h"
 #include "ops/linalg/substitute.h"
 #include "ops/products/product.h"
 
@@ -49,6 +49,11 @@ void round_into(const Tensor& result, const Tensor& working) {
   if (!working.is_same(result)) result.copy_(working);
 }
 
+// The elements that a solve reads, and zeros elsewhere.
+Tensor read_part(const Tensor& a, bool upper, bool unit) {
+  return upper ? a.triu(unit ? 1 : 0) : a.tril(unit ? -1 : 0);
+}
+
 struct TriangularSolve : Operator {
   static constexpr const char* name = "triangular_solve";
   static constexpr const char* schema =
@@ -84,6 +89,17 @@ struct TriangularSolve : Operator {
   }
   static Pair backward(const Backprop& back, const Tensor& a, const Tensor& out, const Geometry& b, bool upper,
                        bool transpose, bool unit, bool left);
+
+  static constexpr std::array<int64_t, 2> core_axes{2, 2};
+  static Tensor tangent(const Tangents& d, const Tensor& out, const Tensor& a, const Tensor& /*b*/, bool upper,
+                        bool transpose, bool unit, bool left) {
+    const FullPrecision guard;
+    const Tensor moved = through(d[0], [&](const Tensor& t) {
+      const Tensor da = read_part(t, upper, unit);
+      return left ? torchops::matmul(da, out, transpose) : torchops::matmul(out, da, false, transpose);
+    });
+    return call<TriangularSolve>(a, minus(d[1], moved), upper, transpose, unit, left);
+  }
 
   static Verdict verdict(CallSite& site, const Tensor& a, const Tensor& b, bool /*upper*/, bool /*transpose*/,
                          bool /*unit*/, bool left) {
@@ -182,14 +198,13 @@ struct TriangularGradients : Operator {
     check_dense(name, "db_strides", b_sizes, db_strides);
     check_triangular_solution(name, a, b_sizes, left, out, g);
     const Variant v{upper, transpose, unit, left};
-    const at::NoTF32Guard full_precision;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const FullPrecision guard;
     const Tensor full = call<TriangularSolve>(a.conj(), g, upper, !transpose, unit, left);
     Tensor da;
     if (out) {
       const Tensor all =
           product_gradients({name, v.flips()}, a, v.sides(*out), {}, v.sides(full), {true, false, false})[0].neg();
-      da = upper ? all.triu(unit ? 1 : 0) : all.tril(unit ? -1 : 0);
+      da = read_part(all, upper, unit);
     }
     const Tensor db = wants_db ? full.sum_to_size_symint(b_sizes) : Tensor();
     if (is_transformed(a, out, g)) return {da, db};

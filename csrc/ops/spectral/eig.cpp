@@ -16,7 +16,7 @@ namespace {
 using EigGrad = EigenGrad<small::EigGrad, /*kHermitian=*/false>;
 
 // A Meta kernel cannot see the device, on which the layout of the vectors depends, so it is told.
-struct LaidOutEig : Operator {
+struct LaidOutEig : OnMatrices {
   static constexpr const char* name = "_eig";
   static constexpr const char* schema = "(Tensor a, bool compute_v, bool by_rows) -> (Tensor, Tensor)";
   static constexpr Autocast autocast = Autocast::float32_on_cpu;
@@ -70,6 +70,11 @@ struct LaidOutEig : Operator {
     const Tensor da = call<EigGrad>(values, vectors, if_defined(back[0]), if_defined(back[1]));
     return is_complex ? da : at::real(da);
   }
+
+  static Pair tangent(const Tangents& d, const Pair& results, const Tensor& /*a*/, bool /*compute_v*/,
+                      bool /*by_rows*/) {
+    return eigen_tangents("eig", results, d[0], /*hermitian=*/false);
+  }
 };
 
 Verdict eig_verdict(CallSite& site, const Tensor& a) {
@@ -94,7 +99,7 @@ struct Eigvals : Operator {
   static constexpr const char* schema = "(Tensor a) -> Tensor";
   static constexpr Autograd autograd = Autograd::decomposed;
 
-  static Tensor kernel(const Tensor& a) { return std::get<0>(call<LaidOutEig>(a, needs_vectors(a), false)); }
+  static Tensor kernel(const Tensor& a) { return std::get<0>(call<LaidOutEig>(a, may_be_differentiated(a), false)); }
 
   static constexpr auto verdict = eig_verdict;
   static std::vector<Rule> replaces() { return {rule<Eigvals>(name, "linalg_eigvals", Keys::composite)}; }

@@ -11,7 +11,7 @@ namespace {
 
 using EighGrad = EigenGrad<small::EighGrad, /*kHermitian=*/true>;
 
-struct Eigh : Operator {
+struct Eigh : OnMatrices {
   static constexpr const char* name = "eigh";
   static constexpr const char* schema =
       "(Tensor a, str UPLO=\"L\", bool compute_v=True) -> (Tensor eigenvalues, Tensor eigenvectors)";
@@ -49,6 +49,11 @@ struct Eigh : Operator {
     return call<EighGrad>(values, vectors, if_defined(back[0]), if_defined(back[1]));
   }
 
+  static Pair tangent(const Tangents& d, const Pair& results, const Tensor& /*a*/, std::string_view /*uplo*/,
+                      bool /*compute_v*/) {
+    return eigen_tangents(name, results, d[0], /*hermitian=*/true);
+  }
+
   static Verdict judge(const CallSite& site, const Tensor& a, std::string_view uplo, Answer answer) {
     if (a.dim() < 2 || a.size(-1) != a.size(-2) || !is_triangle(uplo)) return kInvalid;
     return spectral_verdict(site, a, routine_of<small::Eigh>(), answer);
@@ -66,7 +71,7 @@ struct Eigvalsh : Operator {
   static constexpr Autograd autograd = Autograd::decomposed;
 
   static Tensor kernel(const Tensor& a, std::string_view uplo) {
-    return std::get<0>(call<Eigh>(a, uplo, needs_vectors(a)));
+    return std::get<0>(call<Eigh>(a, uplo, may_be_differentiated(a)));
   }
 
   static Verdict verdict(CallSite& site, const Tensor& a, std::string_view uplo) {

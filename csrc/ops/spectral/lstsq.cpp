@@ -1,13 +1,23 @@
 // lstsq and its gradient.
-#include <ATen/ExpandUtils.h>
-#include <ATen/ops/empty_strided.h>
-#include <ATen/ops/linalg_lstsq.h>
-#include <ATen/ops/real.h>
+#include "strided/linalg/small/routines/lstsq.h"
 
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/eye.h>
+#include <ATen/ops/linalg_lstsq.h>
+#include <ATen/ops/linalg_matrix_norm.h>
+#include <ATen/ops/linalg_pinv.h>
+#include <ATen/ops/linalg_qr.h>
+#include <ATen/ops/linalg_solve_triangular.h>
+#include <ATen/ops/real.h>
+#include <ATen/ops/where.h>
+
+#include "ops/einsum/contraction.h"
 #include "ops/spectral/pinv.h"
 #include "ops/spectral/spectral.h"
 #include "strided/linalg/small/routines/pinv.h"
-#include "strided/linalg/small/routines/qr.h"
 
 namespace torchops {
 namespace {
@@ -18,6 +28,7 @@ struct LeastSquares {
 
   bool has_vectors() const { return b.dim() == a.dim() - 1; }
   Tensor as_matrices(const Tensor& t) const { return has_vectors() ? t.unsqueeze(-1) : t; }
+  Tensor as_given(const Tensor& t) const { return has_vectors() ? t.squeeze(-1) : t; }
 
   // Of x as matrices, or nothing if the operands do not agree.
   std::optional<SizeVector> solution_sizes() const {
@@ -47,12 +58,50 @@ struct LstsqGrad : Operator {
   static constexpr const char* name = "lstsq_grad";
   static constexpr const char* schema =
       "(Tensor a, Tensor b, Tensor out_grad, bool[2] output_mask=[True, True]) -> (Tensor da, Tensor db)";
-  static constexpr Autograd autograd = Autograd::decomposed;
+
+  static void check(const LeastSquares& system, const Tensor& out_grad) {
+    const SizeVector sizes = system.checked_sizes(name);
+    check_given(name, "out_grad", out_grad, system.a.options(), Sizes(sizes).slice(0, system.b.dim()));
+  }
+
+  // One kernel finds the pseudoinverse and another both gradients. False if they cannot take these operands.
+  static bool run_fused(const LeastSquares& system, const Tensor& out_grad, const Tensor& da, const Tensor& db) {
+    using R = small::LstsqGrad;
+    const Tensor& a = system.a;
+    const Tensor b = system.as_matrices(system.b);
+    if (a.numel() == 0 || b.numel() == 0 || b.size(-1) > small::kMostFusedColumns ||
+        !same_sizes(with_batch_of(a, {}), with_batch_of(b, {})))
+      return false;
+    const Tensor inverse = at::empty(a.mT().sizes(), a.options());
+    const bool tall = is_tall(a);
+    const SmallJob invert(routine_of<small::Pinv>(),
+                          {{small::Pinv::A, adjoint_if(tall, a)}, {small::Pinv::X, adjoint_if(!tall, inverse)}});
+    const SmallJob job(routine_of<R>(), {{R::A, a.mH()},
+                                         {R::P, inverse},
+                                         {R::B, b},
+                                         {R::DX, system.as_matrices(out_grad)},
+                                         {R::DA, adjoint_if(true, da)},
+                                         {R::DB, db.defined() ? system.as_matrices(db) : db}});
+    return job.has_kernel() && invert.run("pinv") &&
+           job.run(da.defined() ? "da" : "db", da.defined() && db.defined() ? "db" : nullptr);
+  }
 
   static Pair kernel(const Tensor& a, const Tensor& b, const Tensor& out_grad, std::array<bool, 2> wanted) {
     const LeastSquares system{a, b};
-    const SizeVector sizes = system.checked_sizes(name);
-    check_given(name, "out_grad", out_grad, a.options(), Sizes(sizes).slice(0, b.dim()));
+    check(system, out_grad);
+    const auto like = [](bool needed, const Tensor& t) {
+      return needed ? at::empty_symint(t.sym_sizes(), t.options()) : Tensor();
+    };
+    const Tensor da = like(wanted[0], a), db = like(wanted[1], b);
+    if (!(wanted[0] && needs_plan(da)) && !(wanted[1] && needs_plan(db))) return {da, db};
+    if (run_fused(system, out_grad, da, db)) return {da, db};
+    const auto [of_a, of_b] = stock(a, b, out_grad, wanted);
+    return {wanted[0] ? da.copy_(of_a) : da, wanted[1] ? db.copy_(of_b) : db};
+  }
+
+  static Pair stock(const Tensor& a, const Tensor& b, const Tensor& out_grad, std::array<bool, 2> wanted) {
+    const LeastSquares system{a, b};
+    check(system, out_grad);
     const FullPrecision guard;
     const Tensor inverse = torchops::pinv(a);
     const Tensor g = system.as_matrices(out_grad);
@@ -67,14 +116,6 @@ struct LstsqSolution : Operator {
   static constexpr const char* name = "_lstsq";
   static constexpr const char* schema = "(Tensor a, Tensor b, bool least_norm) -> Tensor";
 
-  // As gels has it, for a matrix of full rank.
-  static Tensor by_qr(const Tensor& a, const Tensor& b, bool tall) {
-    const FullPrecision guard;
-    const auto [q, r] = reduced_qr(adjoint_if(!tall, a));
-    if (tall) return torchops::triangular_solve(r, torchops::matmul(q.mH(), b), /*upper=*/true, /*transpose=*/false);
-    return torchops::matmul(q, torchops::triangular_solve(r.conj(), b, /*upper=*/true, /*transpose=*/true));
-  }
-
   static Tensor kernel(const Tensor& a, const Tensor& b, bool least_norm) {
     using R = small::Lstsq;
     const LeastSquares system{a, b};
@@ -87,15 +128,29 @@ struct LstsqSolution : Operator {
     if (!needs_plan(x)) return x;
     if (a.numel() == 0) return x.zero_();
     const bool tall = a.size(-2) >= a.size(-1);
-    if (!least_norm) {
-      const Tensor solution = by_qr(a, system.as_matrices(b), tall);
-      issue(x, [&](Stream /*stream*/) { system.as_matrices(x).copy_(solution); });
-      return x;
-    }
-    const SmallJob job(routine_of<R>(), {{R::A, adjoint_if(tall, a)},
-                                         {tall ? R::LongB : R::ShortB, system.as_matrices(b)},
-                                         {tall ? R::ShortX : R::LongX, system.as_matrices(x)}});
-    return job.run_or_record("out") ? x : x.copy_(stock(a, b, least_norm));
+    const SmallJob job(routine_of<R>(),
+                       {{R::A, adjoint_if(tall, a)},
+                        {tall ? R::LongB : R::ShortB, system.as_matrices(b)},
+                        {tall ? R::ShortX : R::LongX, system.as_matrices(x)}},
+                       least_norm ? 0 : R::kFullRank);
+    if (job.run_or_record("out")) return x;
+    return x.copy_(least_norm ? system.as_given(of_least_norm(a, system.as_matrices(b))) : stock(a, b, least_norm));
+  }
+
+  // For matrices that the kernel does not take. Their rank is judged as it would judge it.
+  static Tensor of_least_norm(const Tensor& a, const Tensor& b) {
+    const FullPrecision guard;
+    const Tensor r = std::get<1>(at::linalg_qr(adjoint_if(a.size(-2) < a.size(-1), a), "r"));
+    const Tensor scaled = r / r.abs().amax(-2, /*keepdim=*/true);
+    const Tensor inverse = at::linalg_solve_triangular(scaled, at::eye(r.size(-1), r.options()), /*upper=*/true);
+    const Tensor condition = at::linalg_matrix_norm(scaled) * at::linalg_matrix_norm(inverse);
+    const double noise = c10::toRealValueType(a.scalar_type()) == at::kFloat ? small::Lstsq::kNoise<float>
+                                                                             : small::Lstsq::kNoise<double>;
+    const Tensor singular = condition.lt(1 / noise).logical_not().logical_and(a.isfinite().flatten(-2).all(-1));
+    if (!singular.any().item<bool>()) return stock(a, b, false);
+    const Tensor mask = singular.unsqueeze(-1).unsqueeze(-1);
+    return at::where(mask, torchops::matmul(at::linalg_pinv(at::where(mask, a, 0), noise), b),
+                     stock(at::where(mask, at::eye(a.size(-2), a.size(-1), a.options()), a), b, false));
   }
 
   static Tensor stock(const Tensor& a, const Tensor& b, bool /*least_norm*/) {
@@ -106,7 +161,25 @@ struct LstsqSolution : Operator {
     return std::tuple(a, b);
   }
   static Pair backward(const Backprop& back, const Tensor& a, const Tensor& b) {
-    return LstsqGrad::kernel(a, b, back[0], {back.wants(0), back.wants(1)});
+    return call<LstsqGrad>(a, b, back[0], std::array{back.wants(0), back.wants(1)});
+  }
+
+  static Tensor mapped(const Tensor& a, const Tensor& b, bool least_norm) {
+    const LeastSquares system{a, b};
+    system.checked_sizes("lstsq");
+    return system.as_given(call_mapped<LstsqSolution>({2, 2}, a, system.as_matrices(b), least_norm));
+  }
+
+  static Tensor tangent(const Tangents& d, const Tensor& /*out*/, const Tensor& a, const Tensor& b,
+                        bool /*least_norm*/) {
+    const LeastSquares system{a, b};
+    const FullPrecision guard;
+    const Tensor inverse = torchops::pinv(a);
+    const auto by_a = [&](const Tensor& da) {
+      return torchops::matmul(pinv_grad(a.mH(), inverse.mH(), da), system.as_matrices(b));
+    };
+    const auto by_b = [&](const Tensor& db) { return torchops::matmul(inverse, system.as_matrices(db)); };
+    return system.as_given(plus(through(d[0], by_a), through(d[1], by_b)));
   }
 };
 
@@ -125,15 +198,18 @@ struct Lstsq : Operator {
   static bool is_gels(Driver driver, at::Device device) { return driver ? *driver == "gels" : !device.is_cpu(); }
 
   static Results kernel(const Tensor& a, const Tensor& b, std::optional<double> rcond, Driver driver, bool least_norm) {
-    if (!is_gels(driver, a.device()) || needs_stock(a, b)) return at::linalg_lstsq(a, b, rcond, driver);
+    if (!is_gels(driver, a.device()) || any_tensor(is_foreign, a, b)) return at::linalg_lstsq(a, b, rcond, driver);
     const LeastSquares system{a, b};
     const Tensor x = call<LstsqSolution>(a, b, least_norm);
     Tensor residuals = at::empty({0}, real_options(a));
     if (a.sym_size(-2) > a.sym_size(-1)) {
       const FullPrecision guard;
       const Tensor errors = torchops::matmul(a, system.as_matrices(x)) - system.as_matrices(b);
-      residuals = (a.is_complex() ? errors.abs() : errors).square().sum(-2);
-    } else if (needs_graph(x)) {
+      const Tensor moduli = a.is_complex() ? errors.abs() : errors;
+      const SizeVector sums = with_batch_of(errors, {1, errors.sym_size(-1)});
+      residuals = contraction(moduli, moduli, sums, strides_by_columns(sums), /*exact=*/true);
+      residuals = at::_unsafe_view_symint(residuals, with_batch_of(errors, {errors.sym_size(-1)}));
+    } else if (is_differentiated(x)) {
       residuals = at::real(x).slice(-1, 0, 0).flatten().clone();  // torch's can be differentiated too
     }
     return {x, residuals, a.new_empty({0}, at::kLong), at::empty({0}, real_options(a))};
@@ -143,8 +219,8 @@ struct Lstsq : Operator {
                          Driver driver, bool /*least_norm*/) {
     if (!LeastSquares{a, b}.solution_sizes()) return kInvalid;
     if (!is_gels(driver, site.device)) return declined("only the driver gels is ours");
-    if (!site.target(a).cuda) return kNothingToGain;
-    return decomposition_verdict(site, is_tall(a) ? a : meta_twin(a).mT(), routine_of<small::Qr>());
+    if (!site.target(a).cuda) return beyond_limit("the switch takes it only on a GPU");
+    return decomposition_verdict(site, is_tall(a) ? a : meta_twin(a).mT(), routine_of<small::Lstsq>());
   }
 
   // QR solves some systems whose singular values say that they are singular, such as one with a heavily weighted row.

@@ -98,6 +98,16 @@ struct PinvWithTensors : Operator {
     return call<PinvGrad>(a, out, back[0]);
   }
 
+  static Tensor mapped(const Tensor& a, const OptionalTensor& atol, const OptionalTensor& rtol, bool hermitian) {
+    if (a.dim() < 2 || !is_per_matrix(atol, a) || !is_per_matrix(rtol, a)) return stock(a, atol, rtol, hermitian);
+    return call_mapped<PinvWithTensors>({2, kShared, kShared}, a, atol, rtol, hermitian);
+  }
+
+  static Tensor tangent(const Tangents& d, const Tensor& out, const Tensor& a, const OptionalTensor& /*atol*/,
+                        const OptionalTensor& /*rtol*/, bool /*hermitian*/) {
+    return through(d[0], [&](const Tensor& da) { return call<PinvGrad>(a.mH(), out.mH(), da); });
+  }
+
   static Verdict verdict(CallSite& site, const Tensor& a, const OptionalTensor& atol, const OptionalTensor& rtol,
                          bool hermitian) {
     if (a.dim() < 2 || (hermitian && a.size(-1) != a.size(-2)) || !is_per_matrix(atol, a) || !is_per_matrix(rtol, a) ||

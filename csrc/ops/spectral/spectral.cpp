@@ -1,8 +1,8 @@
 #include "ops/spectral/spectral.h"
 
+#include <ATen/ops/diag_embed.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/imag.h>
-#include <ATen/ops/linalg_solve.h>
 #include <ATen/ops/real.h>
 #include <ATen/ops/where.h>
 
@@ -68,7 +68,20 @@ Tensor eigen_gradient(const char* op, const Tensor& values, const Tensor& vector
                       : inner - torchops::matmul(rows, vectors * at::real(along).unsqueeze(-2));
     right = right + torchops::matmul(inner / gaps_between(values.conj()), rows);
   }
-  return hermitian ? torchops::matmul(vectors, right) : at::linalg_solve(rows, right);
+  return hermitian ? torchops::matmul(vectors, right) : solution_of(rows, right);
+}
+
+Pair eigen_tangents(const char* op, const Pair& results, const Tensor& tangent, bool hermitian) {
+  const auto& [values, vectors] = results;
+  TORCH_CHECK(vectors.dim() > 1, "torchops.", op, ": the tangent needs the vectors, but compute_v was False");
+  const FullPrecision guard;
+  const Tensor moved = torchops::matmul(tangent.to(vectors.scalar_type()), vectors);
+  const Tensor inner = hermitian ? torchops::matmul(vectors.mH(), moved) : solution_of(vectors, moved);
+  const Tensor diagonal = inner.diagonal(0, -2, -1);
+  const Tensor turned = torchops::matmul(vectors, (inner - at::diag_embed(diagonal)) / gaps_between(values));
+  if (hermitian) return {at::real(diagonal), turned};
+  // The vectors keep their length.
+  return {diagonal, turned - vectors * at::real(vectors.conj() * turned).sum(-2, /*keepdim=*/true)};
 }
 
 Verdict spectral_verdict(const CallSite& site, const Tensor& a, const small::Routine& routine, Answer answer,
@@ -79,7 +92,9 @@ Verdict spectral_verdict(const CallSite& site, const Tensor& a, const small::Rou
     return declined("a checkpoint may compute it again, with other signs");
   constexpr int64_t kSeveral = 4;
   if (std::min(a.size(-2), a.size(-1)) > most_alone && a.numel() < kSeveral * a.size(-2) * a.size(-1))
-    return kNothingToGain;
+    return has_small_kernel(site, routine, is_tall(a) ? meta_twin(a).mT() : a)
+               ? beyond_limit("at this size the switch needs four matrices or more")
+               : kNoKernel;
   return decomposition_verdict(site, is_tall(a) ? meta_twin(a).mT() : a, routine);
 }
 

@@ -15,9 +15,6 @@ inline at::TensorOptions real_options(const Tensor& t) {
   return t.options().dtype(c10::toRealValueType(t.scalar_type()));
 }
 
-// Values alone need no vectors, unless they will be differentiated.
-inline bool needs_vectors(const Tensor& a) { return needs_graph(a) || is_under_transform(a); }
-
 // Room for a routine's report on each matrix. Undefined where the host could not read it.
 Tensor status_for(const Tensor& a);
 
@@ -36,6 +33,9 @@ void check_given(const char* op, const char* name, const OptionalTensor& t, cons
 // The gradient of the matrices that have these eigenvalues and vectors, in differentiable operators.
 Tensor eigen_gradient(const char* op, const Tensor& values, const Tensor& vectors, const OptionalTensor& values_grad,
                       const OptionalTensor& vectors_grad, bool hermitian);
+
+// The tangents of the eigenvalues and of the vectors, from that of the matrices.
+Pair eigen_tangents(const char* op, const Pair& results, const Tensor& tangent, bool hermitian);
 
 // Element (i, j) is values[j] - values[i], and 1 on the diagonal.
 Tensor gaps_between(const Tensor& values);

@@ -1,13 +1,16 @@
 // svd, svdvals and their gradient.
-#include "strided/linalg/small/routines/svd.h"
+#include "ops/spectral/svd.h"
 
 #include <ATen/ops/_linalg_svd.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/diag_embed.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/imag.h>
+#include <ATen/ops/real.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "ops/spectral/spectral.h"
+#include "strided/linalg/small/routines/svd.h"
 
 namespace torchops {
 namespace {
@@ -83,7 +86,7 @@ struct SvdGrad : Operator {
 };
 
 // A Meta kernel cannot see the device, on which the layout of Vh depends, so it is told.
-struct LaidOutSvd : Operator {
+struct LaidOutSvd : OnMatrices {
   static constexpr const char* name = "_svd";
   static constexpr const char* schema =
       "(Tensor a, bool full_matrices, bool compute_uv, bool vh_by_rows) -> (Tensor, Tensor, Tensor)";
@@ -130,14 +133,40 @@ struct LaidOutSvd : Operator {
   static auto saved(const Triple& results, const Tensor& /*a*/, bool /*full*/, bool /*compute_uv*/, bool /*by_rows*/) {
     return results;
   }
-  // The vectors that only complete a basis have no gradient.
+  // The vectors that only complete a basis have no derivative.
+  static Tensor leading(const Tensor& t, int64_t dim, const Tensor& s) {
+    return t.defined() && t.sym_size(dim) != s.sym_size(-1) ? t.narrow_symint(dim, 0, s.sym_size(-1)) : t;
+  }
   static Tensor backward(const Backprop& back, const Tensor& u, const Tensor& s, const Tensor& vh) {
     TORCH_CHECK(u.dim() > 1, "torchops.svd: the gradient needs the vectors, but compute_uv was False");
-    const auto reduced = [k = s.sym_size(-1)](const Tensor& t, int64_t dim) {
-      return t.defined() && t.sym_size(dim) != k ? t.narrow_symint(dim, 0, k) : t;
-    };
+    const auto reduced = [&](const Tensor& t, int64_t dim) { return leading(t, dim, s); };
     return call<SvdGrad>(reduced(u, -1), s, reduced(vh, -2), if_defined(reduced(back[0], -1)), if_defined(back[1]),
                          if_defined(reduced(back[2], -2)));
+  }
+
+  // Of the phase that a complex pair of vectors gains, each gets half, as in torch.
+  static Triple tangent(const Tangents& d, const Triple& results, const Tensor& /*a*/, bool /*full*/, bool compute_uv,
+                        bool /*by_rows*/) {
+    TORCH_CHECK(compute_uv, "torchops.svd: the tangent needs the vectors, but compute_uv was False");
+    const FullPrecision guard;
+    const auto times = [](const Tensor& x, const Tensor& y) { return torchops::matmul(x, y); };
+    const auto& [all_u, s, all_vh] = results;
+    const Tensor u = leading(all_u, -1, s);
+    const Tensor vh = leading(all_vh, -2, s);
+    const Tensor by_row = s.unsqueeze(-1);
+    const Tensor by_column = s.unsqueeze(-2);
+    const Tensor from_right = times(d[0], vh.mH());
+    const Tensor inner = times(u.mH(), from_right);
+    const Tensor ds = at::real(inner.diagonal(0, -2, -1));
+    const Tensor rest = inner - at::diag_embed(ds);
+    const auto turn = [&, gaps = gaps_between(s * s)](const Tensor& x) { return (x + x.mH()) / gaps; };
+    const Tensor phases = at::diag_embed(rest.diagonal(0, -2, -1) / (s * 2));
+    Tensor du = times(u, u.is_complex() ? turn(rest * by_column) + phases : turn(rest * by_column));
+    Tensor dvh = times((u.is_complex() ? turn(rest * by_row) - phases : turn(rest * by_row)).mH(), vh);
+    if (u.sym_size(-2) > s.sym_size(-1)) du = du + (from_right - times(u, inner)) / by_column;
+    if (vh.sym_size(-1) > s.sym_size(-1)) dvh = dvh + (times(u.mH(), d[0]) - times(inner, vh)) / by_row;
+    return {at::constant_pad_nd_symint(du, {0, all_u.sym_size(-1) - s.sym_size(-1)}), ds,
+            at::constant_pad_nd_symint(dvh, {0, 0, 0, all_vh.sym_size(-2) - s.sym_size(-1)})};
   }
 };
 
@@ -160,7 +189,7 @@ struct Svd : Operator {
     if (!verdict.is_taken() || !full) return verdict;
     const int64_t longer = std::max(a.size(-2), a.size(-1));
     const Tensor square = meta_twin(a).new_empty_symint(with_batch_of(a, {longer, longer}));
-    return has_small_kernel(site, routine_of<small::Svd>(), square) ? verdict : kNothingToGain;
+    return has_small_kernel(site, routine_of<small::Svd>(), square) ? verdict : kNoKernel;
   }
   static Verdict verdict(CallSite& site, const Tensor& a, bool full, bool compute_uv, Driver driver) {
     return judge(site, a, full && compute_uv, driver, compute_uv ? Answer::one_of_many : Answer::unique);
@@ -191,7 +220,7 @@ struct Svdvals : Operator {
   static constexpr Autograd autograd = Autograd::decomposed;
 
   static Tensor kernel(const Tensor& a, Driver driver) {
-    return std::get<1>(Svd::kernel(a, false, needs_vectors(a), driver));
+    return std::get<1>(Svd::kernel(a, false, may_be_differentiated(a), driver));
   }
 
   static Verdict verdict(CallSite& site, const Tensor& a, Driver driver) {
@@ -202,6 +231,8 @@ struct Svdvals : Operator {
 };
 
 }  // namespace
+
+Triple reduced_svd(const Tensor& a) { return Svd::kernel(a, false, true, std::nullopt); }
 
 TORCH_LIBRARY_FRAGMENT(torchops, library) { define<Svd, LaidOutSvd, SvdGrad, SvdWithV, Svdvals>(library); }
 

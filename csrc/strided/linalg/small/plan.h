@@ -60,6 +60,9 @@ STRIDED_SMALL_ROUTES(STRIDED_DECLARE_ROUTE)
 
 const std::vector<const Route*>& routes();
 
+// A kernel that forms a matrix's gradient needs all of its right-hand sides. More are better shared among blocks.
+constexpr int64_t kMostFusedColumns = 128;
+
 struct BatchShape {
   int64_t matrices, m, n, sides = 1;
 };

@@ -17,7 +17,7 @@ constexpr int64_t kBlockBytes = int64_t{28} * 1024;
 constexpr int64_t kFullBlockBytes = int64_t{60} * 1024;
 // Enough warps on a multiprocessor to hide the latency of shared memory.
 constexpr int64_t kBusyThreads = 256;
-// The lanes of a team idle through the serial part of an iteration, so fewer of them waste fewer instructions.
+// The lanes of a team all repeat the serial part of an iteration, so fewer of them waste fewer instructions.
 constexpr int64_t kIteratingThreads = 128;
 // Fewer right-hand sides than this would not repay reading their matrix again.
 constexpr int64_t kLeastPiece = 8;
@@ -106,6 +106,17 @@ std::optional<Plan> plan_thread(const Request& request) {
   return plan;
 }
 
+// A sweep rotates one column of tiles of the results for nothing on each lane, and takes another pass for any more.
+int64_t lanes_for_sweeps(const Problem& p, int64_t tile) {
+  int64_t columns = 0;
+  for (int i = 0; i < p.routine->operand_count; ++i) {
+    const Operand& operand = p.routine->operands[i];
+    if (p.layouts[i].given && operand.use == Use::output && operand.shape.is_matrix())
+      columns += ceil_div(p.extent(operand.shape.columns), tile);
+  }
+  return p.routine->traits.iterates ? std::min<int64_t>(columns * 3 / 4, 32) : 0;
+}
+
 // Few threads to a matrix waste the least, so it gets only as many as it takes to keep a multiprocessor busy.
 std::optional<Plan> plan_team(const Request& request, int least_lanes, int most_lanes) {
   const Target& target = request.target;
@@ -126,7 +137,8 @@ std::optional<Plan> plan_team(const Request& request, int least_lanes, int most_
   const int64_t threads = p.routine->traits.iterates ? kIteratingThreads : kBusyThreads;
   const int64_t busy =
       std::max(threads / resident, resident < fitting ? std::min<int64_t>(2 * threads / resident, 32) : 0);
-  const int64_t wanted = next_power_of_two(std::max(for_rows, std::min(busy, std::max(tiles, p.m))));
+  const int64_t wanted =
+      next_power_of_two(std::max({for_rows, lanes_for_sweeps(p, tile), std::min(busy, std::max(tiles, p.m))}));
   if (!request.forced && wanted > most_lanes && most_lanes < kMaxTeamThreads) return std::nullopt;
   plan->lanes = static_cast<int>(std::clamp<int64_t>(wanted, least_lanes, most_lanes));
   plan->threads = std::max(plan->lanes, 32);

@@ -46,7 +46,7 @@ enum class Use : uint8_t { input, output, scratch };
 struct Operand {
   Use use = Use::scratch;
   Shape shape;
-  int host = -1;  // an earlier operand, at least as large, whose place it takes
+  int host = -1;  // an earlier operand with as many columns, whose place it takes
 
   constexpr Operand in_place_of(int operand) const { return {use, shape, operand}; }
 };

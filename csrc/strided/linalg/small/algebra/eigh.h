@@ -42,31 +42,35 @@ STRIDED_PORTABLE bool factor_eigh(const Solo& team, RegisterMatrix<T, N>& matrix
   return converged;
 }
 
-// One implicit QR step with Wilkinson's shift, on rows `first` to `last` of a symmetric tridiagonal matrix.
-template <class R>
-STRIDED_PORTABLE void chase_tridiagonal(R* d, R* e, int first, int last, Givens<R>* rotations) {
-  const R half_gap = (d[last - 1] - d[last]) / 2, square = e[last - 1] * e[last - 1];
-  const R shift = d[last] - square / (half_gap + std::copysign(std::sqrt(half_gap * half_gap + square), half_gap));
-  R diagonal = d[first], coupling = e[first], head = diagonal - shift, bulge = coupling;
+// One implicit QR step with Wilkinson's shift on a symmetric tridiagonal matrix. It calls rotate(k, rotation) for each
+// k.
+template <class R, class Rotate>
+STRIDED_PORTABLE void chase_tridiagonal(const Band<R>& band, Rotate rotate) {
+  const int last = band.last;
+  const R half_gap = (band.diagonal(last - 1) - band.diagonal(last)) / 2, square = abs_squared(band.off(last - 1));
+  const R sum = half_gap * half_gap + square;
+  const R shift =
+      band.diagonal(last) - square * reciprocal(half_gap + std::copysign(sum * inverse_sqrt(sum), half_gap));
+  R diagonal = band.diagonal(band.first), coupling = band.off(band.first), head = diagonal - shift, bulge = coupling;
   STRIDED_ROLLED
-  for (int k = first; k < last; ++k) {
-    const R below = d[k + 1], next = k + 1 < last ? e[k + 1] : 0;
+  for (int k = band.first; k < last; ++k) {
+    const R below = band.diagonal(k + 1), next = band.off(k + 1);
     R length;
-    const Givens<R> g = rotations[k] = givens(head, bulge, length);
-    if (k > first) e[k - 1] = length;
+    const Givens<R> g = givens(head, bulge, length);
     const R mixed = (below - diagonal) * g.s + 2 * coupling * g.c;
-    d[k] = diagonal + g.s * mixed;
+    band.set_off_above(k, length);
+    band.set_diagonal(k, diagonal + g.s * mixed);
+    rotate(k, g);
     diagonal = below - g.s * mixed;
     head = g.c * mixed - coupling;
     bulge = g.s * next;
     coupling = g.c * next;
   }
-  d[last] = diagonal;
-  e[last - 1] = head;
+  band.set_diagonal(last, diagonal);
+  band.set_off_above(last, head);
 }
 
-// In shared memory, through tridiagonal form. One thread finds the rotations of a step, and the team applies them.
-// It ends in a barrier.
+// In shared memory, through tridiagonal form. It ends in a barrier.
 template <class Team, class T>
 STRIDED_PORTABLE bool factor_eigh(Team& team, SharedMatrix<T>& a, Real<T>* values, Real<T>* scratch,
                                   SharedMatrix<T>& vectors, bool wanted) {
@@ -79,9 +83,18 @@ STRIDED_PORTABLE bool factor_eigh(Team& team, SharedMatrix<T>& a, Real<T>* value
       team, a.rows, [&](int i, bool /*strict*/) { return std::fabs(values[i]) + std::fabs(values[i + 1]); },
       [&](int i) -> R& { return work.off_diagonal[i]; },
       [&](int first, int last, int /*stalls*/) {
-        if (team.rank == 0 && first < last) chase_tridiagonal(values, work.off_diagonal, first, last, work.left);
+        const Band<R> band(team, values, work, first, last);
         team.sync();
-        for_each(team, 0, across, [&](int j) { rotate_rows(vectors, j, work.left, first, last); });
+        if (first < last) {
+          SweptColumn<T> own(vectors, team.rank, first, last, team.rank >= across);
+          chase_tridiagonal(band, [&](int k, Givens<R> g) {
+            own.rotate(k, g);
+            if (band.writes) work.left[k] = g;
+          });
+          own.finish();
+        }
+        team.sync();
+        for_each(team, team.size, across, [&](int j) { rotate_rows(vectors, j, work.left, first, last); });
       });
   sort_values<false>(team, values, a.rows, work);
   for_each(team, 0, across, [&](int j) { exchange_sorted_rows(vectors, j, a.rows, work); });

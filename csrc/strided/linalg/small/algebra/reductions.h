@@ -65,6 +65,22 @@ STRIDED_PORTABLE void reflect_rows(const Team& team, const T* v, int k, T tau, c
   team.sync();
 }
 
+// The first `count` rows of x hold reflectors. Makes x the first rows of the adjoint of their product. It ends in a
+// barrier.
+template <class Team, class T>
+STRIDED_PORTABLE void form_rows(const Team& team, SharedMatrix<T>& x, int count, const T* taus) {
+  if (count < x.rows)
+    assign(team, x, map_within(x, [&](int i, int j, T z) { return i < count ? z : T{Real<T>(i == j)}; }));
+  STRIDED_ROLLED
+  for (int k = count - 1; k >= 0; --k) {
+    T* const row = &x.at(k, 0);
+    const T tau = conj(taus[k]);
+    reflect_rows(team, row, k, tau, x, k + 1);
+    for_each(team, 0, x.columns, [&](int j) { row[j] = j < k ? T{} : T{Real<T>(j == k)} - tau * conj(row[j]); });
+    team.sync();
+  }
+}
+
 // a = H^H a H for a Hermitian matrix, from row and column k on, as a - v w^H - w v^H. It ends in a barrier.
 template <class Team, class T>
 STRIDED_PORTABLE void reflect_hermitian(Team& team, const T* v, int k, T tau, const SharedMatrix<T>& a, T* w) {

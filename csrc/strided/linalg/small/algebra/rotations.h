@@ -49,50 +49,77 @@ struct alignas(2 * sizeof(R)) Givens {
   R c, s;
 };
 
-// The rotation that takes (x, y) to (length, 0). Their squares may vanish, but must not overflow.
+// The rotation that takes (x, y) to (length, 0), for elements of a normalised matrix. To keep their squares from
+// vanishing, x is moved by less than anything that deflation notices. A test would take as long as all the rest.
 template <class R>
 STRIDED_PORTABLE Givens<R> givens(R x, R y, R& length) {
-  constexpr int kRescue = Format<R>::kBias * 4 / 5;
-  R squares = x * x + y * y, restore = 1;
-  if (squares < power_of_two<R>(-kRescue)) {
-    const bool both_zero = x == 0 && y == 0;
-    x = both_zero ? 1 : x * power_of_two<R>(kRescue);
-    y *= power_of_two<R>(kRescue);
-    squares = x * x + y * y;
-    restore = both_zero ? 0 : power_of_two<R>(-kRescue);
-  }
+  x += std::copysign(power_of_two<R>(-Format<R>::kBias * 2 / 5), x);
+  const R squares = x * x + y * y;
   // The rotation itself is brought to unit length, because a bias in that would add up over a vector's many rotations.
   const R inverse = rough_inverse_sqrt(squares), c = x * inverse, s = y * inverse;
   const R shortfall = fused_multiply_add(-c, c, fused_multiply_add(-s, s, R{1}));
   const Givens<R> rotation{c + c / 2 * shortfall, s + s / 2 * shortfall};
-  length = (rotation.c * x + rotation.s * y) * restore;
+  length = rotation.c * x + rotation.s * y;
   return rotation;
 }
 
-// Applies rotations[k] to rows k and k + 1, for each k from `first` up to `last`, within column j of the tiles.
+// Column j of a matrix's tiles, while a sweep rotates rows k and k + 1 for each k from `first` up to `last`. The row
+// that is carried from one rotation to the next stays in registers. An idle column touches no memory.
+template <class T>
+class SweptColumn {
+ public:
+  STRIDED_PORTABLE SweptColumn(const SharedMatrix<T>& x, int j, int first, int last, bool idle)
+      : at_(&x.row(first, j)), pitch_bytes_(x.pitch * static_cast<int>(sizeof(T))), last_(last), idle_(idle) {
+    below_ = after(at_, first);
+    if (!idle) upper_ = *at_, lower_ = *below_;
+  }
+
+  STRIDED_PORTABLE void rotate(int k, Givens<Real<T>> rotation) {
+    Row done;
+    STRIDED_UNROLL
+    for (int c = 0; c < SharedMatrix<T>::kTile; ++c) {
+      done.at[c] = upper_.at[c] * rotation.c + lower_.at[c] * rotation.s;
+      upper_.at[c] = lower_.at[c] * rotation.c - upper_.at[c] * rotation.s;
+    }
+    Row* const next = after(below_, k + 1);
+    if (!idle_ & (k + 1 < last_)) lower_ = *next;
+    if (!idle_) *at_ = done;
+    at_ = below_, below_ = next;
+  }
+
+  STRIDED_PORTABLE void finish() const {
+    if (!idle_) *at_ = upper_;
+  }
+
+ private:
+  using Row = typename SharedMatrix<T>::Row;
+
+  STRIDED_PORTABLE Row* after(Row* row, int k) const {
+    const bool skews = ((k + 1) & ((1 << kSkewShift) - 1)) == 0;
+    return reinterpret_cast<Row*>(reinterpret_cast<char*>(row) + (pitch_bytes_ + (skews ? kSkewBytes : 0)));
+  }
+
+  Row *at_, *below_;
+  int pitch_bytes_, last_;
+  bool idle_;
+  Row upper_{}, lower_{};
+};
+
+// A whole sweep on one column, from rotations that were kept.
 template <class T>
 STRIDED_PORTABLE void rotate_rows(const SharedMatrix<T>& x, int j, const Givens<Real<T>>* rotations, int first,
                                   int last) {
   if (first >= last) return;
-  auto upper = x.row(first, j), lower = x.row(first + 1, j);
+  SweptColumn<T> column(x, j, first, last, false);
   auto rotation = rotations[first];
   STRIDED_ROLLED
   for (int k = first; k < last; ++k) {
-    // The next step's loads go before this one's store, which the compiler would not move them past.
-    const int next = lesser(k + 1, last - 1);
-    const auto next_row = x.row(next + 1, j);
-    const auto next_rotation = rotations[next];
-    STRIDED_UNROLL
-    for (int c = 0; c < SharedMatrix<T>::kTile; ++c) {
-      const T carried = lower.at[c] * rotation.c - upper.at[c] * rotation.s;
-      lower.at[c] = upper.at[c] * rotation.c + lower.at[c] * rotation.s;
-      upper.at[c] = carried;
-    }
-    x.row(k, j) = lower;
-    lower = next_row;
-    rotation = next_rotation;
+    // This load goes before the step's store, which the compiler would not move it past.
+    const auto next = rotations[lesser(k + 1, last - 1)];
+    column.rotate(k, rotation);
+    rotation = next;
   }
-  x.row(last, j) = upper;
+  column.finish();
 }
 
 // Takes the Hermitian matrix [[a, g], [conj(g), b]] to diag(a - shift, b + shift).

@@ -47,6 +47,46 @@ struct Work {
   }
 };
 
+// Rows `first` to `last` of a bidiagonal or tridiagonal matrix, during one sweep. Every thread of a team finds the
+// sweep's rotations, which costs no more than waiting for one to, and can apply each as it comes. They all read a copy,
+// and one of them writes the result.
+template <class R>
+class Band {
+ public:
+  // A barrier must follow it.
+  template <class Team, class T>
+  STRIDED_PORTABLE Band(const Team& team, R* diagonal, const Work<T>& work, int first_row, int last_row)
+      : first(first_row),
+        last(last_row),
+        writes(team.rank == 0),
+        diagonal_(diagonal),
+        off_(work.off_diagonal),
+        copy_(reinterpret_cast<R*>(work.vector)) {
+    // NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): offsets in shared memory have 32 bits.
+    for_each(team, first, last + 1,
+             [&](int i) { copy_[2 * i] = diagonal[i], copy_[2 * i + 1] = i < last ? off_[i] : 0; });
+  }
+
+  STRIDED_PORTABLE R diagonal(int i) const { return copy_[2 * i]; }
+  STRIDED_PORTABLE R off(int i) const { return copy_[2 * i + 1]; }
+  // NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
+
+  STRIDED_PORTABLE void set_diagonal(int i, R value) const {
+    if (writes) diagonal_[i] = value;
+  }
+
+  // The element above row i.
+  STRIDED_PORTABLE void set_off_above(int i, R value) const {
+    if (writes && i > first) off_[i - 1] = value;
+  }
+
+  int first, last;
+  bool writes;
+
+ private:
+  R *diagonal_, *off_, *copy_;
+};
+
 // Scales the matrix by a power of two so that its largest element is near 1. One that is not finite becomes zeros, so
 // that every iteration ends. It ends in a barrier.
 template <class Team, class M, class T = ValueOf<M>, class R = Real<T>>

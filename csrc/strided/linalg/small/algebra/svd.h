@@ -1,7 +1,7 @@
 // The singular value decomposition of a wide matrix: a = shorts^H diag(values) longs, in descending order. The rows of
 // `shorts` and `longs` are the vectors of the shorter and the longer side, and `longs` may have rows to spare, which
-// complete the basis. The matrix is normalised, and the vectors are computed only if they are `wanted`. Each function
-// says if it converged.
+// complete the basis. `longs` may be `a` itself. The matrix is normalised, and the vectors are computed only if they
+// are `wanted`. Each function says if it converged.
 #pragma once
 
 #include "strided/linalg/small/algebra/reductions.h"
@@ -52,67 +52,77 @@ STRIDED_PORTABLE bool factor_svd(const Solo& team, RegisterMatrix<T, N>& a, Real
   return converged;
 }
 
-// One implicit QR step on rows `first` to `last` of an upper bidiagonal matrix. The shift is the smaller singular value
-// of the last two rows.
-template <class R>
-STRIDED_PORTABLE void chase_bidiagonal(R* d, R* e, int first, int last, Givens<R>* left, Givens<R>* right) {
-  const R x = std::fabs(d[last - 1]), y = std::fabs(d[last]), square = e[last - 1] * e[last - 1];
-  const R shift = 2 * x * y / (std::sqrt((x + y) * (x + y) + square) + std::sqrt((x - y) * (x - y) + square));
-  R diagonal = d[first], coupling = e[first];
+// One implicit QR step on an upper bidiagonal matrix. The shift is the smaller singular value of the last two rows. It
+// calls rotate(k, left rotation, right rotation) for each k.
+template <class R, class Rotate>
+STRIDED_PORTABLE void chase_bidiagonal(const Band<R>& band, Rotate rotate) {
+  const int last = band.last;
+  const R x = std::fabs(band.diagonal(last - 1)), y = std::fabs(band.diagonal(last));
+  const R square = abs_squared(band.off(last - 1));
+  const R sum = (x + y) * (x + y) + square, difference = (x - y) * (x - y) + square;
+  const R shift = 2 * x * y * reciprocal(sum * inverse_sqrt(sum) + difference * inverse_sqrt(difference));
+  R diagonal = band.diagonal(band.first), coupling = band.off(band.first);
   R head = (std::fabs(diagonal) - shift) * (std::fabs(diagonal) + shift), bulge = diagonal * coupling;
+  // These are squares, of which only the ratio counts.
+  const R factor = normaliser(greater(std::fabs(head), std::fabs(bulge)));
+  head *= factor, bulge *= factor;
   STRIDED_ROLLED
-  for (int k = first; k < last; ++k) {
-    const R below = d[k + 1], next = k + 1 < last ? e[k + 1] : 0;
-    R length;
-    const Givens<R> g = right[k] = givens(head, bulge, length);
-    if (k > first) e[k - 1] = length;
+  for (int k = band.first; k < last; ++k) {
+    const R below = band.diagonal(k + 1), next = band.off(k + 1);
+    R above, length;
+    const Givens<R> g = givens(head, bulge, above);
     const R upper = g.c * coupling - g.s * diagonal, lower = g.c * below;
-    const Givens<R> h = left[k] = givens(g.c * diagonal + g.s * coupling, g.s * below, length);
-    d[k] = length;
+    const Givens<R> h = givens(g.c * diagonal + g.s * coupling, g.s * below, length);
+    band.set_off_above(k, above);
+    band.set_diagonal(k, length);
+    rotate(k, h, g);
     head = h.c * upper + h.s * lower;
     diagonal = h.c * lower - h.s * upper;
     bulge = h.s * next;
     coupling = h.c * next;
   }
-  d[last] = diagonal;
-  e[last - 1] = head;
+  band.set_diagonal(last, diagonal);
+  band.set_off_above(last, head);
 }
 
 // Demmel and Kahan's step with no shift. It moves a zero on the diagonal to the end, which a shifted step cannot pass.
-template <class R>
-STRIDED_PORTABLE void chase_without_shift(R* d, R* e, int first, int last, Givens<R>* left, Givens<R>* right) {
+template <class R, class Rotate>
+STRIDED_PORTABLE void chase_without_shift(const Band<R>& band, Rotate rotate) {
   Givens<R> g{1, 0}, h{1, 0};
   STRIDED_ROLLED
-  for (int k = first; k < last; ++k) {
-    R length;
-    g = right[k] = givens(d[k] * g.c, e[k], length);
-    if (k > first) e[k - 1] = h.s * length;
-    h = left[k] = givens(h.c * length, d[k + 1] * g.s, d[k]);
+  for (int k = band.first; k < band.last; ++k) {
+    R length, diagonal;
+    g = givens(band.diagonal(k) * g.c, band.off(k), length);
+    band.set_off_above(k, h.s * length);
+    h = givens(h.c * length, band.diagonal(k + 1) * g.s, diagonal);
+    band.set_diagonal(k, diagonal);
+    rotate(k, h, g);
   }
-  e[last - 1] = d[last] * g.c * h.s;
-  d[last] *= g.c * h.c;
+  band.set_off_above(band.last, band.diagonal(band.last) * g.c * h.s);
+  band.set_diagonal(band.last, band.diagonal(band.last) * (g.c * h.c));
 }
 
-// In shared memory, through bidiagonal form. The rotations act on square matrices however long `a` is, and the long
-// reflectors are applied once, at the end. It ends in a barrier.
+// In shared memory, through bidiagonal form. The long vectors are formed in the place of `a`, so that is where `longs`
+// has to start. It ends in a barrier.
 template <class Team, class T>
 STRIDED_PORTABLE bool factor_svd(Team& team, SharedMatrix<T>& a, Real<T>* values, Real<T>* scratch,
                                  SharedMatrix<T>& shorts, SharedMatrix<T>& longs, bool wanted) {
   using R = Real<T>;
   const Work<T> work(scratch, a.rows);
   R* const off = work.off_diagonal;
-  // Shares out the columns of tiles of both square matrices.
-  const auto for_each_side = [&](auto visit) {
-    const int across = wanted ? a.down() : 0;
-    for_each(team, 0, 2 * across, [&](int j) {
-      const bool is_long = j >= across;
-      const SharedMatrix<T> side{a.rows, a.rows, is_long ? longs.data : shorts.data,
-                                 is_long ? longs.pitch : shorts.pitch};
-      visit(side, is_long ? j - across : j, is_long);
-    });
+  // Both sides' columns of tiles are numbered together, the short side's first.
+  const int columns = wanted ? a.down() + a.across() : 0;
+  const auto on_column = [&](int j, auto visit) {
+    const bool is_long = j >= a.down();
+    const SharedMatrix<T> side{a.rows, a.rows, is_long ? a.data : shorts.data, is_long ? a.pitch : shorts.pitch};
+    visit(side, is_long ? j - a.down() : j, is_long);
   };
-  if (wanted) assign_identity(team, shorts), assign_identity(team, longs);
+  const auto for_each_column = [&](int from, auto visit) {
+    for_each(team, from, columns, [&](int j) { on_column(j, visit); });
+  };
+  if (wanted) assign_identity(team, shorts);
   bidiagonalise(team, a, values, work, shorts, wanted);
+  if (wanted) form_rows(team, longs, a.rows, work.taus);
   // The steps see the bidiagonal matrix transposed, so their left is the long side.
   const bool converged = deflate<1, R>(
       team, a.rows, [&](int i, bool /*strict*/) { return std::fabs(values[i]) + std::fabs(values[i + 1]); },
@@ -121,13 +131,20 @@ STRIDED_PORTABLE bool factor_svd(Team& team, SharedMatrix<T>& a, Real<T>* values
         bool singular = false;
         for_each(team, first, last,
                  [&](int i) { singular |= std::fabs(values[i]) <= kEpsilon<R> * std::fabs(off[i]); });
+        const Band<R> band(team, values, work, first, last);
         singular = holds_for_any_thread(team, singular);
-        if (team.rank == 0 && first < last) {
-          singular ? chase_without_shift(values, off, first, last, work.left, work.right)
-                   : chase_bidiagonal(values, off, first, last, work.left, work.right);
-        }
+        on_column(team.rank, [&](const SharedMatrix<T>& side, int j, bool is_long) {
+          if (first >= last) return;
+          SweptColumn<T> own(side, j, first, last, team.rank >= columns);
+          const auto rotate = [&](int k, Givens<R> left, Givens<R> right) {
+            own.rotate(k, {is_long ? left.c : right.c, is_long ? left.s : right.s});
+            if (band.writes) work.left[k] = left, work.right[k] = right;
+          };
+          singular ? chase_without_shift(band, rotate) : chase_bidiagonal(band, rotate);
+          own.finish();
+        });
         team.sync();
-        for_each_side([&](const SharedMatrix<T>& side, int j, bool is_long) {
+        for_each_column(team.size, [&](const SharedMatrix<T>& side, int j, bool is_long) {
           rotate_rows(side, j, is_long ? work.left : work.right, first, last);
         });
       });
@@ -135,10 +152,8 @@ STRIDED_PORTABLE bool factor_svd(Team& team, SharedMatrix<T>& a, Real<T>* values
   for_each(team, 0, a.rows, [&](int i) { values[i] = std::fabs(values[i]); });
   team.sync();
   sort_values<true>(team, values, a.rows, work);
-  for_each_side([&](const SharedMatrix<T>& side, int j, bool) { exchange_sorted_rows(side, j, a.rows, work); });
+  for_each_column(0, [&](const SharedMatrix<T>& side, int j, bool) { exchange_sorted_rows(side, j, a.rows, work); });
   team.sync();
-  STRIDED_ROLLED
-  for (int k = wanted ? a.rows - 1 : -1; k >= 0; --k) reflect_rows(team, &a.at(k, 0), k, conj(work.taus[k]), longs, 0);
   return converged;
 }
 

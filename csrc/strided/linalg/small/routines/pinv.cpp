@@ -6,6 +6,5 @@ namespace strided::small {
 
 template const Routine& routine_of<Pinv>();
 template const Routine& routine_of<PinvGrad>();
-template const Routine& routine_of<Lstsq>();
 
 }  // namespace strided::small

@@ -5,6 +5,5 @@ namespace strided::small {
 
 template void enqueue<Pinv>(const Launch&, Stream);
 template void enqueue<PinvGrad>(const Launch&, Stream);
-template void enqueue<Lstsq>(const Launch&, Stream);
 
 }  // namespace strided::small

@@ -14,7 +14,7 @@ struct Svd {
 
   enum { A, Values, Shorts, Longs, Info, Scratch };
   static constexpr Operand kOperands[] = {input(kRectangle),    output(kSpectrum),
-                                          output(kShortSquare), output({Extent::k, Extent::n}),
+                                          output(kShortSquare), output({Extent::k, Extent::n}).in_place_of(A),
                                           output(kInfo),        scratch(kWork)};
   static constexpr Traits kTraits{.name = "svd", .thread_bytes = 256, .iterates = true};
 

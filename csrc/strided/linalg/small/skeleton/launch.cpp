@@ -19,6 +19,16 @@ bool is_by_rows(const Problem& p, int operand) {
   return p.extent(shape.rows) == 1 || (p.extent(shape.columns) > 1 && layout.column_stride <= layout.row_stride);
 }
 
+// Of the operand, and of those that take its place.
+int64_t most_rows(const Problem& p, int operand) {
+  int64_t rows = p.extent(p.routine->operands[operand].shape.rows);
+  for (int i = operand + 1; i < p.routine->operand_count; ++i) {
+    const Operand& guest = p.routine->operands[i];
+    if (guest.host == operand) rows = std::max(rows, p.extent(guest.shape.rows));
+  }
+  return rows;
+}
+
 // Shared memory, divided among the operands.
 struct Arrangement {
   std::array<Place, kMaxOperands> places{};
@@ -72,7 +82,7 @@ struct Arrangement {
     const int64_t size = element_bytes(p.dtype, operand.shape.element);
     places[i].row_step = places[i].column_step = 1;
     const int64_t tile = tile_order(static_cast<int>(size_of(p.dtype)));
-    const int64_t rows = round_up(p.extent(operand.shape.rows), tile);
+    const int64_t rows = round_up(most_rows(p, i), tile);
     if (operand.shape.rows == Extent::one) return size;
     if (!operand.shape.is_matrix()) return (ceil_div(rows * size, kVectorBytes) | 1) * kVectorBytes;
     const int64_t columns = round_up(p.extent(operand.shape.columns), tile);

@@ -8,8 +8,6 @@
 namespace strided::trsm::tiles {
 namespace {
 
-constexpr int64_t kMostFusedColumns = 128;
-
 struct Plan : trsm::Plan {
   small::Route::Chosen launch;
 };
@@ -22,7 +20,7 @@ bool wins(const System& s, const Target& target) {
   const bool in_range = n > 8 && n <= (size_of(s.dtype) == 4 ? 40 : 24) && !is_complex(s.dtype);
   // From order 17 to 24, a lane to each row leaves much of a warp idle.
   const int64_t least_columns = n > 16 && n <= 24 ? 8 : 32;
-  return in_range && s.columns.size() == 1 && columns >= least_columns && columns <= kMostFusedColumns &&
+  return in_range && s.columns.size() == 1 && columns >= least_columns && columns <= small::kMostFusedColumns &&
          count(s.batch) >= int64_t{8} * target.processors;
 }
 
@@ -50,7 +48,7 @@ std::optional<Plan> make_plan(const Request& request) {
   Plan plan;
   plan.core = s;
   for (const bool fused : {true, false}) {
-    if (fused && (!s.wants_gradient || s.columns.size() > 1 || count(s.columns) > kMostFusedColumns)) continue;
+    if (fused && (!s.wants_gradient || s.columns.size() > 1 || count(s.columns) > small::kMostFusedColumns)) continue;
     plan.fused = fused;
     plan.launch = select(small::routes(), as_small(s, fused), request.target);
     plan.shared_bytes = plan.launch->shared_bytes;
