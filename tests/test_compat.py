@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from processes import ROOT, fresh
+from processes import PACKAGE, ROOT, fresh
 
 import torchops
 from torchops import _compat
@@ -25,7 +25,7 @@ def private_names(tree):
 
 
 def test_private_names_are_used_in_one_module():
-    found = {path.name: set(private_names(ast.parse(path.read_text()))) for path in (ROOT / "torchops").rglob("*.py")}
+    found = {path.name: set(private_names(ast.parse(path.read_text()))) for path in PACKAGE.rglob("*.py")}
     assert [name for name, private in found.items() if private] == ["_compat.py"]
 
 
@@ -35,6 +35,11 @@ def test_no_test_module_imports_another():
 
 def test_importing_patches_nothing_in_the_compiler():
     fresh("import_alone")
+
+
+def test_a_process_may_fork_after_importing():
+    """A child hangs in its first parallel loop if its parent has run one."""
+    fresh("fork_after_import", OMP_NUM_THREADS="2")
 
 
 def test_a_function_that_torch_has_dropped_costs_only_its_own_swap():

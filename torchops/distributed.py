@@ -51,10 +51,30 @@ def reduce(
     op: str | dist.ReduceOp | dist.ReduceOp.RedOpType = "sum",
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """Reduces `x` over the ranks of `group`. Global rank `root` gets the result, and the others get zeros.
+    """Reduces a tensor over the ranks of a process group onto one of them, differentiably.
 
-    Every rank of the group must make the call with the same shape, dtype, `root` and `op`, and if one of them runs
-    its backward then all must. Only the root's incoming gradient counts.
+    For "sum", the root gets `x_0 + x_1 + ...`, where `x_i` is the tensor of rank `i`. Every rank of the group must make
+    the call with the same shape, dtype, `root` and `op`. If one of them runs its backward then all must, although only
+    the root's incoming gradient counts.
+
+    Args:
+        x: This rank's tensor, of any shape and strides. It is not written to. Its dtype is fp16, bf16, fp32, fp64,
+            int8, uint8, int32, int64 or bool.
+        root: The rank that gets the result. It is a global rank, also in a subgroup.
+        op: "sum", "avg", "max", "min" or "prod", or the matching `torch.distributed.ReduceOp`.
+        group: The process group. The default is that of all ranks.
+
+    Returns:
+        A new tensor of `x`'s shape, which holds the reduction on the root and zeros on the other ranks.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
+        >>> torchops.distributed.reduce(x, root=0).square().sum().backward()  # on every rank
+        >>> x.grad
+        tensor([2., 4.])
+        >>> dist.destroy_process_group()
     """
     if not dist.is_initialized():
         raise RuntimeError(

@@ -24,7 +24,8 @@ def good_calls(device):
     token_calls = [
         ("linear_cross_entropy", tokens),
         ("linear_cross_entropy_grad", [*tokens, t()]),
-        ("_token_losses", [*tokens, t(5), t(5), t(3), -100, 0.1, [True] * 3]),
+        ("_token_losses", [*tokens, t(5), t(5), t(3), -100, 0.1, [True] * 3, 2.0, 3.0]),
+        ("_log_likelihood", [*tokens, t(5), t(3), "sum", -1.0, torch.float32, torch.float32, 2.0, 3.0]),
         ("_flat_cross_entropy", [*tokens, t(5), t(5), "sum", -100, 0.1, torch.float32, torch.float32]),
     ]
     return [
@@ -99,10 +100,14 @@ def test_every_operator_that_takes_tensors_is_listed():
         "amax_grad",
         "amin_grad",
         "_is_foreign",
+        "_unwrap",
         "einsum",
         "einsum_grad",
         "_einsum_path",
         "_einsum_max",
+        "_einsum_amax",
+        "_einsum_argmax",
+        "_adjusted_max",
         "_estimates",
         "min_with_indices_grad",
     }

@@ -32,6 +32,8 @@ DIRECT = {
     "cholesky": lambda a, upper=False: torchops.cholesky(a, upper=upper),
     "svd": lambda a, some=True, compute_uv=True: torchops.svd(a, not some),
 }
+# Torch 2.16 has a function of this name, with other options and result types.
+del DIRECT["nn.functional.linear_cross_entropy"]
 # These variants are other functions than their names say.
 INFOS = [info for info in op_db if info.name in DIRECT and info.variant_test_name not in ("binary", "singular")]
 # What is compared in the place of a first result that has several right values.

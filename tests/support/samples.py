@@ -22,7 +22,6 @@ class Case:
     call: Callable = as_given
     complex: bool = True
     half: bool = True  # whether torch takes half types
-    forward_ad: bool = True  # whether torch's forward-mode formula, which we call, is right
 
     def ours(self, *inputs):
         return self.call(OPERATORS[self.operator].function, *inputs)
@@ -63,7 +62,7 @@ def weighted_moduli(values, vectors):
 
 def token_loss(function, x, w, b):
     target = torch.arange(x.shape[1], device=x.device).expand(x.shape[:2])
-    return function(x, w, target, linear_bias=b, ignore_index=1, label_smoothing=0.2)
+    return function(x, w, target, linear_bias=b, ignore_index=1, label_smoothing=0.2, logit_scale=0.5, softcap=3.0)
 
 
 def scaled(function, *inputs):
@@ -102,9 +101,7 @@ CASES = {
     "lu_factor": Case("lu_factor_ex", [(2, 3, 3)], lambda f, a: f(a).LU, half=False),
     "lu_factor_tall": Case("lu_factor_ex", [(2, 3, 2)], lambda f, a: f(a).LU, half=False),
     "lu_solve": Case("lu_solve", [(2, 1, 3, 3), (2, 2, 3)], solved_by_lu, half=False),
-    "cholesky_inverse": Case(
-        "cholesky_inverse", [(2, 3, 3)], lambda f, a: f(definite(a).tril() / 20), half=False, forward_ad=False
-    ),
+    "cholesky_inverse": Case("cholesky_inverse", [(2, 3, 3)], lambda f, a: f(definite(a).tril() / 20), half=False),
     "qr": Case("qr", [(2, 4, 3)], lambda f, a: torch.cat(f(a), -2), half=False),
     "qr_wide": Case("qr", [(2, 2, 3)], lambda f, a: torch.cat(f(a), -1), half=False),
     "eigh": Case("eigh", [(2, 3, 3)], lambda f, a: rebuilt(*f(a + a.mH)), half=False),
@@ -114,6 +111,9 @@ CASES = {
     "svdvals": Case("svdvals", [(2, 3, 4)], half=False),
     "pinv": Case("pinv", [(2, 4, 3)], half=False),
     "lstsq": Case("lstsq", [(2, 4, 3), (1, 4, 2)], lambda f, a, b: f(a, b, driver="gels")[0], half=False),
+    "lstsq_fused": Case(
+        "lstsq", [(2, 4, 3), (2, 4)], lambda f, a, b: torch.cat(f(a, b, driver="gels")[:2], -1), half=False
+    ),
     # On CUDA, torch's overwrites matrices that are stored by columns.
     "eig": Case("eig", [(2, 3, 3)], lambda f, a: weighted_moduli(*f(a.clone())), half=False),
     "eigvals": Case("eigvals", [(2, 3, 3)], lambda f, a: f(a.clone()).exp().sum(-1).real, half=False),
@@ -175,7 +175,7 @@ REGISTERED = {
     "svd_grad": ([(2, 4, 3), (2, 3), (2, 3, 3)] * 2, ()),
     "pinv_grad": ([(2, 4, 3), (2, 3, 4), (2, 3, 4)], ()),
     "_lstsq": ([(2, 4, 3), (2, 4)], (True,)),
-    "lstsq_grad": ([(2, 4, 3), (1, 4, 2), (2, 3, 2)], ()),
+    "lstsq_grad": ([(2, 4, 3), (2, 4, 2), (2, 3, 2)], ()),
     "_snapshot": ([(2, 3, 4)], ([1, 0, 2],)),
     "matmul_max": ([(2, 1, 3, 4), (2, 4, 5)], ()),
     "nansum_grad": ([(2, 3, 4), (2, 4)], ([1],)),

@@ -1,5 +1,7 @@
 """Programs whose outcome depends on what their process did before: `python scenarios.py NAME [ARGUMENTS]`."""
 
+import os
+import signal
 import sys
 import threading
 
@@ -22,6 +24,16 @@ def export_then_compile():
         program = torch.export.export(torch.nn.Linear(5, 6), (torch.randn(2, 3, 5),))
     assert "torchops" not in str(program.graph)
     assert_compiled_step_is_right()
+
+
+def fork_after_import():
+    import torchops
+
+    torchops.enable()
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(int(torch.ones(2**20).sum() != 2**20))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def compile_without_torchops():

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from torchops._compat import TRACED_TYPES
+from torchops._compat import TRACED_TYPES, transform_level, unwrapped
 from torchops._library import fragment
 
 P = ParamSpec("P")
@@ -59,6 +59,9 @@ def _is_foreign(value: object) -> bool:
 
 # The registered operators ask this about a tensor that Python dispatches.
 fragment.impl("_is_foreign", _is_foreign, "CompositeExplicitAutograd")
+# And these under torch.func.
+fragment.impl("_transform_level", transform_level, "CompositeExplicitAutograd")
+fragment.impl("_unwrap", unwrapped, "CompositeExplicitAutograd")
 
 
 def declare(

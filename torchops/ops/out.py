@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+# Torch's named tuples of results. Its stubs lack those of linalg.
+RETURN_TYPES: Any = torch.return_types
 
 
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:

@@ -41,11 +41,6 @@ bool is_plain(const at::Tensor& t) {
 
 bool has_names(const at::Tensor& t) { return ask_for_names(t, 0); }
 
-bool is_under_transform(const at::Tensor& t) {
-  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode) ||
-         t._fw_grad(/*level=*/0).defined();
-}
-
 bool may_be_recomputed() {
   // Forward-mode AD is off only within a Function's forward, and in inference mode.
   const bool in_function = !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();

@@ -14,9 +14,6 @@ bool is_plain(const at::Tensor& t);
 
 bool has_names(const at::Tensor& t);
 
-// Whether torch.func is active, or forward AD follows this tensor.
-bool is_under_transform(const at::Tensor& t);
-
 // Whether a checkpoint may be running this call, or repeating it: saved-tensor hooks are active, or this is within an
 // autograd Function's forward or a backward pass.
 bool may_be_recomputed();

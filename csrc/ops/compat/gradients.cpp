@@ -4,17 +4,21 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/library.h>
 
+#include <future>
+
 namespace torchops {
 namespace {
 
-// Calls the autograd node of `function` on a lower triangle of ones directly, whatever modes the caller is under.
+// Calls the autograd node of `function` on a lower triangle of ones directly. A new thread has none of the caller's
+// modes. It also takes the OpenMP threads that torch starts away with it, and those would make a later fork hang.
 at::Tensor probe(c10::function_ref<at::Tensor(const at::Tensor&)> function, size_t input) {
-  const c10::InferenceMode no_inference(false);
-  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set, c10::default_excluded_set);
-  const at::Tensor out =
-      function(at::ones({2, 2}, at::TensorOptions(at::kCPU).dtype(at::kFloat)).tril().requires_grad_());
-  const at::NoGradGuard no_grad;
-  return (*out.grad_fn())({out.detach()})[input];
+  const auto gradient = [&] {
+    const at::Tensor out =
+        function(at::ones({2, 2}, at::TensorOptions(at::kCPU).dtype(at::kFloat)).tril().requires_grad_());
+    const at::NoGradGuard no_grad;
+    return (*out.grad_fn())({out.detach()})[input];
+  };
+  return std::async(std::launch::async, gradient).get();
 }
 
 }  // namespace
@@ -30,9 +34,16 @@ bool factor_gradient_is_triangular() {
   return triangular;
 }
 
+bool empty_determinant_has_gradient() {
+  static const bool defined =
+      probe([](const at::Tensor& t) { return t.narrow(0, 0, 0).narrow(1, 0, 0).det(); }, 0).defined();
+  return defined;
+}
+
 TORCH_LIBRARY_FRAGMENT(torchops, library) {
-  library.def("_probe_gradients() -> (bool, bool)",
-              [] { return std::tuple(mean_gradient_is_dense(), factor_gradient_is_triangular()); });
+  library.def("_probe_gradients() -> (bool, bool, bool)", [] {
+    return std::tuple(mean_gradient_is_dense(), factor_gradient_is_triangular(), empty_determinant_has_gradient());
+  });
 }
 
 }  // namespace torchops

@@ -10,4 +10,7 @@ bool mean_gradient_is_dense();
 // Torch 2.11 gives cholesky_solve's factor a full gradient, and 2.16 a triangular one.
 bool factor_gradient_is_triangular();
 
+// Torch 2.11 gives None for the gradient of det at an empty tensor, and later versions an empty gradient.
+bool empty_determinant_has_gradient();
+
 }  // namespace torchops

@@ -1,4 +1,6 @@
 // amax, amin, max and min, and their public gradients.
+#include <ATen/OpMathType.h>
+
 #include "ops/reductions/records.h"
 
 namespace torchops {
@@ -52,6 +54,24 @@ struct Extremum : Operator {
     checked(x, dim, keepdim);
     return is_real_floating(x.scalar_type()) ? record_selective(kKind, x, dim, keepdim)
                                              : stock_extremum(kKind, x, dim, keepdim);
+  }
+
+  static Tensor mapped(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
+    return reduce_mapped<Extremum>(x, dim, keepdim);
+  }
+
+  // These three serve only torch.func and forward AD, where there is no record.
+  static auto saved(const Tensor& out, const Tensor& x, at::IntArrayRef dim, bool keepdim) {
+    return std::tuple(x, out, dim.vec(), keepdim);
+  }
+  static Tensor backward(const Backprop& back, const Tensor& x, const Tensor& out, const std::vector<int64_t>& dim,
+                         bool keepdim) {
+    return selective_gradient(kKind, x, out, back[0], Dims(name, dim, x.sym_sizes(), keepdim));
+  }
+  static Tensor tangent(const Tangents& d, const Tensor& out, const Tensor& x, at::IntArrayRef dim, bool keepdim) {
+    const Tensor ties = tying(kKind, x, Dims(name, dim, x.sym_sizes(), keepdim).unsqueeze(out));
+    const Tensor total = at::where(ties, d[0], 0).sum(dim, keepdim, at::toOpMathType(x.scalar_type()));
+    return total.div(ties.sum(dim, keepdim)).to(x.scalar_type());
   }
 
   static Verdict verdict(CallSite& site, const Tensor& x, at::IntArrayRef dim, bool /*keepdim*/) {

@@ -83,6 +83,17 @@ struct Indexed : Operator {
     return call<IndexedGrad<kSign>>(back[0], indices, Sizes(sizes), dim, keepdim);
   }
 
+  static Pair mapped(const Tensor& x, int64_t dim, bool keepdim) {
+    if (x.dim() == 0) return stock(x, dim, keepdim);
+    return call_mapped<Indexed>({x.dim()}, x, c10::maybe_wrap_dim(dim, x.dim()) + 1, keepdim);
+  }
+
+  static Tensor tangent(const Tangents& d, const Pair& results, const Tensor& x, int64_t dim, bool keepdim) {
+    if (x.dim() == 0) return d[0].clone();
+    const Tensor picked = d[0].gather(dim, Dims(name, dim, x.sym_sizes(), keepdim).unsqueeze(std::get<1>(results)));
+    return keepdim ? picked : picked.squeeze(dim);
+  }
+
   static Verdict verdict(CallSite& site, const Tensor& x, int64_t dim, bool /*keepdim*/) {
     return x.is_complex() ? kInvalid : reduction_verdict(site, x, dim, {}, stock_slowdown(site, x), 0, "it is large");
   }

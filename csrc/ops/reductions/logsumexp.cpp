@@ -81,6 +81,21 @@ struct LogSumExp : Operator {
     return call<LogSumExp<true>>(x, dim, keepdim).to(x.scalar_type());
   }
 
+  static Tensor mapped(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
+    return reduce_mapped<LogSumExp>(x, dim, keepdim);
+  }
+
+  static Tensor tangent(const Tangents& d, const Tensor& out, const Tensor& x, at::IntArrayRef dim, bool keepdim) {
+    const Tensor shares = x.to(wide_type(x)).sub(Dims(name, dim, x.sym_sizes(), keepdim).unsqueeze(out)).exp();
+    // The result is rounded, so far from zero the shares do not add up to 1.
+    return torchops::sum(shares / torchops::sum(shares, dim, /*keepdim=*/true) * d[0], dim, keepdim);
+  }
+
+  static Tensor transformed(const Tensor& x, at::IntArrayRef dim, bool keepdim) {
+    const Tensor wide = call_differentiated<LogSumExp<true>>(x, dim, keepdim);
+    return kWide ? wide : wide.to(x.scalar_type());
+  }
+
   // Besides the sum, torch takes a maximum, subtracts it and exponentiates. On the CPU we do as it does.
   static Verdict verdict(CallSite& site, const Tensor& x, at::IntArrayRef dim, bool /*keepdim*/) {
     if (x.is_complex() || dim.empty()) return x.is_complex() ? kUnsupportedType : kInvalid;

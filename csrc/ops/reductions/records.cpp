@@ -188,18 +188,21 @@ struct SelectiveDerivative {
 // The definition, for torch.func and forward AD.
 Tensor stock_gradient(Selective kind, const Tensor& x, const Tensor& out, const Tensor& g, const Dims& dims) {
   if (kind == Selective::nansum) return at::where(x.isnan(), 0, dims.unsqueeze(g));
-  const Tensor result = dims.unsqueeze(out);
-  const bool nan_ties = selection_of(kind) == Selection::equal_or_nan;
-  const Tensor ties = nan_ties ? x.eq(result).logical_or(x.isnan().logical_and(result.isnan())) : x.eq(result);
+  const Tensor ties = tying(kind, x, dims.unsqueeze(out));
   const Tensor count = ties.sum(dims.list(), /*keepdim=*/true);
   if (!x.is_floating_point())
     return at::where(ties, dims.unsqueeze(g).div(count.clamp_min(1), "trunc"), 0).to(x.dtype());
   const Tensor share = dims.unsqueeze(g).to(at::toOpMathType(x.scalar_type())).div(count.clamp_min(1)).to(x.dtype());
   const Tensor dx = at::where(ties, share, 0);
-  return nan_ties ? dx : at::where(count.eq(0), NAN, dx);
+  return selection_of(kind) == Selection::equal_or_nan ? dx : at::where(count.eq(0), NAN, dx);
 }
 
 }  // namespace
+
+Tensor tying(Selective kind, const Tensor& x, const Tensor& result) {
+  const Tensor equal = x.eq(result);
+  return selection_of(kind) == Selection::equal ? equal : equal.logical_or(x.isnan().logical_and(result.isnan()));
+}
 
 Tensor record_selective(Selective kind, const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
   return std::get<0>(call_with_autograd<SelectiveDerivative>(x, kind, dim, keepdim, dtype));

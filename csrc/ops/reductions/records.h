@@ -27,6 +27,9 @@ Tensor record_selective(Selective kind, const Tensor& x, at::IntArrayRef dim, bo
 // The gradient from x itself, with no earlier record. `out` is undefined for nansum.
 Tensor selective_gradient(Selective kind, const Tensor& x, const Tensor& out, const Tensor& out_grad, const Dims& dims);
 
+// Which elements an extremum selects. `result` broadcasts against x.
+Tensor tying(Selective kind, const Tensor& x, const Tensor& result);
+
 constexpr Selection selection_of(Selective kind) {
   if (kind == Selective::nansum) return Selection::not_nan;
   return kind == Selective::amax || kind == Selective::amin ? Selection::equal : Selection::equal_or_nan;
@@ -35,6 +38,15 @@ constexpr Selection selection_of(Selective kind) {
 // A gradient in its operand's dtype. A real operand takes the real part.
 inline Tensor as_gradient(const Tensor& g, at::ScalarType type, bool copy = false) {
   return (g.is_complex() && !c10::isComplexType(type) ? at::real(g) : g).to(type, /*non_blocking=*/false, copy);
+}
+
+// The batching rule of a reduction along several axes.
+template <class Op, class... Rest>
+Tensor reduce_mapped(const Tensor& x, at::IntArrayRef dim, bool keepdim, const Rest&... rest) {
+  if (x.dim() == 0) return Op::stock(x, dim, keepdim, rest...);
+  at::DimVector axes = Dims(Op::name, dim, x.sym_sizes(), keepdim).list();
+  for (int64_t& axis : axes) ++axis;
+  return call_mapped<Op>({x.dim()}, x, at::IntArrayRef(axes), keepdim, rest...);
 }
 
 // The switch's verdict on a reduction. Torch's forward takes `slowdown` times as long as a pass over x, and it makes

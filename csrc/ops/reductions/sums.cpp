@@ -116,6 +116,21 @@ struct Sum : Operator {
     }
   }
 
+  static Tensor mapped(const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+    return reduce_mapped<Sum>(x, dim, keepdim, dtype);
+  }
+
+  static Tensor tangent(const Tangents& d, const Tensor& out, const Tensor& /*x*/, at::IntArrayRef dim, bool keepdim,
+                        OptionalType dtype) {
+    return is_blas_type(out.scalar_type()) ? call<Sum>(d[0], dim, keepdim, dtype) : Tensor();
+  }
+
+  static Tensor transformed(const Tensor& x, at::IntArrayRef dim, bool keepdim, OptionalType dtype) {
+    if (kKind != SumKind::nansum) return call_differentiated<Sum>(x, dim, keepdim, dtype);
+    const Tensor terms = x.to(dtype.value_or(x.scalar_type()));
+    return torchops::sum(at::where(terms.isnan(), 0, terms), dim, keepdim);
+  }
+
   static Verdict verdict(CallSite& site, const Tensor& x, at::IntArrayRef dim, bool /*keepdim*/, OptionalType dtype) {
     if (kKind == SumKind::nansum && x.is_complex()) return kUnsupportedType;
     const bool selects = kKind == SumKind::nansum && site.differentiates(x);

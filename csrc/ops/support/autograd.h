@@ -16,13 +16,17 @@ using torch::autograd::variable_list;
 inline Tensor only_if(bool wanted, const Tensor& t) { return wanted ? t : Tensor(); }
 
 struct Backprop {
-  AutogradContext* context;
-  variable_list gradients;  // of the results. They are strided, and at least one is defined
+  c10::function_ref<bool(size_t)> wants;  // by a tensor's number. An optional one that was not given has none
+  variable_list gradients;                // of the results. They are strided, and at least one is defined
 
   const Tensor& operator[](size_t result) const { return gradients[result]; }
-  // An optional tensor that was not given has no number.
-  bool wants(size_t tensor) const { return context->needs_input_grad(tensor); }
 };
+
+// `gather` and `embedding` can hand back sparse gradients. Returns whether any is defined.
+inline bool make_strided(variable_list& gradients) {
+  for (Tensor& g : gradients) g = !g.defined() || g.layout() == at::kStrided ? g : g.to_dense();
+  return std::any_of(gradients.begin(), gradients.end(), [](const Tensor& g) { return g.defined(); });
+}
 
 // An operand's sizes and the strides that its gradient will have, kept in place of the operand.
 struct Geometry {
@@ -129,12 +133,11 @@ struct Differentiated<Op, std::tuple<Saved...>(const Result&, Args...)> {
 
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     variable_list results;
-    if (std::any_of(gradients.begin(), gradients.end(), [](const Tensor& g) { return g.defined(); })) {
-      // `gather` and `embedding` can hand back sparse gradients.
-      for (Tensor& g : gradients) g = !g.defined() || g.layout() == at::kStrided ? g : g.to_dense();
+    if (make_strided(gradients)) {
+      const auto wants = [context](size_t tensor) { return context->needs_input_grad(tensor); };
       SavedValues values(context);
       values.load_tensors();
-      const std::tuple<Backprop, Saved...> all{Backprop{context, std::move(gradients)}, values.take<Saved>()...};
+      const std::tuple<Backprop, Saved...> all{Backprop{wants, std::move(gradients)}, values.take<Saved>()...};
       results = as_list(std::apply(Op::backward, all));
     }
     results.resize(sizeof...(Args));

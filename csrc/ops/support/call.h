@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "ops/compat/foreign.h"
+#include "ops/compat/transforms.h"
 #include "ops/support/tensors.h"
 
 namespace torchops {
@@ -33,7 +34,12 @@ bool is_transformed(const Args&... args) {
   return any_tensor(is_under_transform, args...);
 }
 
-// Whether the call has to be made of torch's own operators.
+template <class... Args>
+bool has_tangent(const Args&... args) {
+  return any_tensor([](const Tensor& t) { return tangent_of(t).defined(); }, args...);
+}
+
+// Whether a call that has no rules for torch.func has to be made of other operators.
 template <class... Args>
 bool needs_stock(const Args&... args) {
   return is_transformed(args...) || any_tensor(is_foreign, args...);

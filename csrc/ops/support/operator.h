@@ -4,7 +4,7 @@
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
-#include "ops/support/autograd.h"
+#include "ops/support/transformed.h"
 #include "ops/switch/rules.h"
 
 namespace torchops {
@@ -23,7 +23,7 @@ enum class Autocast : uint8_t { none, lower_precision, float32_on_cpu };
 //   name     its name under torchops::
 //   schema   its arguments and results
 //   kernel   checks, allocates and computes: the CPU, CUDA and Meta kernel, written with SymInt sizes
-//   stock    the same function in ATen operators, for torch.func, forward AD and tensors that are not plain memory
+//   stock    the same function in other operators, for tensors that are not plain memory and wherever a rule is missing
 struct Operator {
   static constexpr Autograd autograd = Autograd::own;
   static constexpr Autocast autocast = Autocast::none;
@@ -33,13 +33,19 @@ struct Operator {
   // `record` takes the kernel's arguments when a gradient is needed. The others are described in autograd.h.
   static constexpr std::nullptr_t record{}, forward{}, saved{};
 
+  // For torch.func and forward AD. `mapped` is the batching rule, which takes the kernel's arguments. `core_axes`
+  // stands for one that is just call_mapped. `tangent` takes the Tangents, the results and the arguments, and returns
+  // the leading results' tangents. `transformed` takes the arguments, if call_differentiated is not what should be
+  // done.
+  static constexpr std::nullptr_t mapped{}, core_axes{}, tangent{}, transformed{};
+
   // For the switch. Both take a CallSite and then the kernel's arguments. Without `substitute`, it calls the operator.
   static constexpr std::nullptr_t verdict{}, substitute{};
   static std::vector<Rule> replaces() { return {}; }
 };
 
 template <class T>
-constexpr bool kIsGiven = !std::is_null_pointer_v<T>;
+constexpr bool kIsGiven = !std::is_null_pointer_v<std::remove_cv_t<T>>;
 
 namespace wiring {
 
@@ -49,8 +55,10 @@ struct Kernels;
 template <class Op, class Result, class... Args>
 struct Kernels<Op, Result(Args...)> {
   static Result autograd(Args... args) {
-    if (needs_stock(args...)) return Op::stock(args...);
-    if (!needs_graph(args...)) return call_below_autograd<Op>(args...);
+    if (any_tensor(is_foreign, args...)) return Op::stock(args...);
+    const bool is_dual = has_tangent(args...);
+    if (!is_dual && !needs_graph(args...)) return call_below_autograd<Op>(args...);
+    if (is_dual || is_torch_func_active()) return transformed(args...);
     if constexpr (kIsGiven<decltype(Op::record)>) {
       return Op::record(args...);
     } else if constexpr (kIsGiven<decltype(Op::saved)>) {
@@ -58,6 +66,52 @@ struct Kernels<Op, Result(Args...)> {
     } else {
       return Op::stock(args...);
     }
+  }
+
+  static Result transformed(Args... args) {
+    if constexpr (kIsGiven<decltype(Op::transformed)>) {
+      return Op::transformed(args...);
+    } else if constexpr (kIsGiven<decltype(Op::tangent)>) {
+      return call_differentiated<Op>(args...);
+    } else {
+      return Op::stock(args...);
+    }
+  }
+
+  static Result mapped(Args... args) {
+    const Mapping mapping = mapping_of(args...);
+    if (!mapping.is_running()) {
+      const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
+      return call<Op>(args...);
+    }
+    if (std::optional<Result> cast = autocast_first(args...)) return *std::move(cast);
+    if constexpr (kIsGiven<decltype(Op::mapped)>) {
+      if (!mapping.is_empty()) return Op::mapped(args...);
+    } else if constexpr (kIsGiven<decltype(Op::core_axes)>) {
+      if (!mapping.is_empty()) return call_mapped<Op>(Op::core_axes, args...);
+    }
+    return Op::stock(args...);
+  }
+
+  static Result mapped_decomposition(Args... args) {
+    std::optional<Result> cast = autocast_first(args...);
+    return cast ? *std::move(cast) : Op::kernel(args...);
+  }
+
+  // The dispatcher reaches a batching rule before autocast, but the rule has to see the operands as they will be cast.
+  static std::optional<Result> autocast_first([[maybe_unused]] Args... args) {
+    if constexpr (Op::autocast != Autocast::none) {
+      const auto casts = [&](at::DeviceType device) {
+        return at::autocast::is_autocast_enabled(device) &&
+               any_tensor([&](const Tensor& t) { return t.device().type() == device; }, args...);
+      };
+      constexpr bool kToFloat = Op::autocast == Autocast::float32_on_cpu;
+      if (casts(at::kCPU)) return autocast<at::kCPU, kToFloat>(args...);
+      if constexpr (!kToFloat) {
+        if (casts(at::kCUDA)) return autocast<at::kCUDA>(args...);
+      }
+    }
+    return std::nullopt;
   }
 
   static Result meta(Args... args) {
@@ -114,7 +168,7 @@ void define(torch::Library& library) {
   const std::string schema = Op::schema;
   library.def((Op::name + schema).c_str(), {at::Tag::pt2_compliant_tag});
   if constexpr (Op::autograd == Autograd::decomposed) {
-    use({Key::CompositeImplicitAutograd, Key::FuncTorchBatchedDecomposition}, &Op::kernel);
+    use({Key::CompositeImplicitAutograd}, &Op::kernel);
   } else {
     // CUDA is registered in a CPU-only build too, where the kernel says why it cannot run.
     use({Key::CPU, Key::CUDA}, &Op::kernel);
@@ -122,9 +176,11 @@ void define(torch::Library& library) {
   }
   if constexpr (Op::autograd == Autograd::own) {
     use({Key::Autograd}, &Own::autograd);
-    use({Key::FuncTorchBatchedDecomposition}, &Op::stock);
+    use({Key::FuncTorchBatched}, &Own::mapped);
   }
-  if (Op::autograd == Autograd::composite) use({Key::Autograd, Key::FuncTorchBatchedDecomposition}, &Op::kernel);
+  if (Op::autograd == Autograd::composite) use({Key::Autograd}, &Op::kernel);
+  if constexpr (Op::autograd == Autograd::composite || Op::autograd == Autograd::decomposed)
+    use({Key::FuncTorchBatchedDecomposition}, &Own::mapped_decomposition);
   if (Op::autograd == Autograd::none) add({Key::Autograd}, torch::CppFunction::makeFallthrough);
   if (Op::reads_lazy_views) add({Key::Conjugate, Key::Negative}, torch::CppFunction::makeFallthrough);
   if constexpr (Op::autocast == Autocast::lower_precision) {

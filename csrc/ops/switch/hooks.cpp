@@ -18,8 +18,8 @@ namespace {
 using c10::DispatchKey;
 using torch::jit::Stack;
 
-// Where a hook can go: at the graph level, and in front of each device's kernel.
-enum Place : uint8_t { kGraph, kCpu, kCuda, kPlaces };
+// Where a hook can go: at the graph level, in front of vmap's decomposition, and in front of each device's kernel.
+enum Place : uint8_t { kGraph, kMapped, kCpu, kCuda, kPlaces };
 
 struct Hooked {
   size_t rule;
@@ -58,7 +58,8 @@ Stack replace(const Rule& rule, Level level, const CallSite& site, Arguments arg
 
 // What a verdict asks of ATen to price a call goes straight through too.
 Verdict judge(const Rule& rule, Level level, CallSite& site, Arguments arguments) {
-  if (const char* in_the_way = obstacle(level, site, arguments)) return declined(in_the_way);
+  if (const char* in_the_way = obstacle(level, site, arguments, rule.keys == Keys::transformed))
+    return declined(in_the_way);
   descent.replacing = true;
   const auto leave = c10::make_scope_exit([] { descent.replacing = false; });
   return rule.verdict(site, arguments);
@@ -73,7 +74,7 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
   const bool on = (chosen != nullptr && (*chosen)[entry.rule]) || recording() != nullptr;
   if (!on || descent.replacing || descent.weighed) return hook.pass_on(keys, stack);
 
-  constexpr Level kLevel = kPlace == kGraph ? Level::graph : Level::kernel;
+  constexpr Level kLevel = kPlace <= kMapped ? Level::graph : Level::kernel;
   const Rule& rule = rules()[entry.rule];
   const Arguments all = torch::jit::last(*stack, rule.arity + (entry.has_out ? 1 : 0));
   const Arguments arguments = all.slice(0, rule.arity);
@@ -124,9 +125,12 @@ void install_all() {
     };
     using torch::CppFunction;
     if (keys != Keys::cuda) {
-      add(kGraph, keys == Keys::composite ? DispatchKey::CompositeImplicitAutograd : DispatchKey::Autograd,
+      add(kGraph, keys <= Keys::transformed ? DispatchKey::CompositeImplicitAutograd : DispatchKey::Autograd,
           CppFunction::makeFromBoxedFunction<intercept<kGraph>>());
     }
+    if (keys == Keys::transformed)
+      add(kMapped, DispatchKey::FuncTorchBatchedDecomposition,
+          CppFunction::makeFromBoxedFunction<intercept<kMapped>>());
     if (keys == Keys::both) add(kCpu, DispatchKey::CPU, CppFunction::makeFromBoxedFunction<intercept<kCpu>>());
     if (keys >= Keys::both) add(kCuda, DispatchKey::CUDA, CppFunction::makeFromBoxedFunction<intercept<kCuda>>());
   }

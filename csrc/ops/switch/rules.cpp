@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "ops/compat/foreign.h"
+#include "ops/compat/transforms.h"
 #include "ops/support/tensors.h"
 
 namespace torchops {
@@ -34,35 +35,36 @@ std::vector<Rule>& rules() {
   return all;
 }
 
-const char* obstacle(Level level, CallSite& site, Arguments arguments) {
+const char* obstacle(Level level, CallSite& site, Arguments arguments, bool crosses_transforms) {
   const bool graph = level == Level::graph;
   if (graph && c10::impl::dispatch_mode_enabled()) return "a dispatch mode is active";
-  const at::Tensor* first = nullptr;
+  at::Tensor first;
   const char* reason = nullptr;
   bool recorded = false;
   bool unwatched = false;
-  const auto check = [&](const at::Tensor& t) -> const char* {
-    if (!t.defined()) return kInvalid.reason;
+  const auto check = [&](const at::Tensor& given) -> const char* {
+    if (!given.defined()) return kInvalid.reason;
+    if (graph && !crosses_transforms && is_under_transform(given)) return "torch.func or forward AD is active";
+    const at::Tensor t = crosses_transforms ? innermost(given) : given;
     if (!is_plain(t)) return "a tensor is traced, sparse, nested or a subclass";
     if (has_names(t)) return "a tensor has named axes";
-    if (graph && is_under_transform(t)) return "torch.func or forward AD is active";
-    if (first == nullptr) first = &t;
-    if (!is_blas_type(first->scalar_type())) return kUnsupportedType.reason;
-    if (t.device() != first->device()) return kInvalid.reason;
-    if (t.numel() == 0 && &t != &site.out) return "a tensor is empty";
-    recorded |= graph && is_differentiated(t);
+    if (!first.defined()) first = t;
+    if (!is_blas_type(first.scalar_type())) return kUnsupportedType.reason;
+    if (t.device() != first.device()) return kInvalid.reason;
+    if (t.numel() == 0 && &given != &site.out) return "a tensor is empty";
+    recorded |= graph && is_differentiated(given);
     unwatched |= t.is_inference() || (t.is_cpu() && !t.storage().resizable());
     return nullptr;
   };
   for_each_tensor(arguments, [&](const at::Tensor& t) { reason = reason != nullptr ? reason : check(t); });
   if (reason == nullptr && site.out.defined()) reason = check(site.out);
-  if (reason != nullptr || first == nullptr) return reason != nullptr ? reason : kInvalid.reason;
+  if (reason != nullptr || !first.defined()) return reason != nullptr ? reason : kInvalid.reason;
   // Checkpointing pairs the tensors of a forward and of its recomputation, whichever side of the switch each is on.
   if (recorded && at::SavedTensorDefaultHooks::get_hooks(/*ignore_is_tracing=*/true))
     return "saved-tensor hooks are active";
   // We may save a tensor that torch does not, and these have no version counter that would show a write.
   if (recorded && unwatched) return "a tensor is borrowed or from inference mode";
-  if (site.peer == Peer::eager) site.device = first->device();
+  if (site.peer == Peer::eager) site.device = first.device();
   return can_run_on(site.device) ? nullptr : "torchops has no kernels for the device";
 }
 

@@ -15,10 +15,11 @@ enum class Level : uint8_t { graph, kernel };
 
 // The keys at which stock has the kernels that a rule goes in front of.
 enum class Keys : uint8_t {
-  composite,  // CompositeImplicitAutograd
-  autograd,   // Autograd; the operator's kernel calls another that has a rule
-  both,       // Autograd, CPU and CUDA
-  cuda        // CUDA alone, for an operator of which we have only the kernel
+  composite,    // CompositeImplicitAutograd
+  transformed,  // the same, and under torch.func too, where its decomposition would reach no other rule
+  autograd,     // Autograd; the operator's kernel calls another that has a rule
+  both,         // Autograd, CPU and CUDA
+  cuda          // CUDA alone, for an operator of which we have only the kernel
 };
 
 // The functions take the overload's arguments, without `out`.
@@ -44,7 +45,7 @@ void for_each_tensor(Arguments arguments, Visit visit) {
 }
 
 // Why this level may not touch the call, or null if it may. It gives an eager call's site its device.
-const char* obstacle(Level level, CallSite& site, Arguments arguments);
+const char* obstacle(Level level, CallSite& site, Arguments arguments, bool crosses_transforms = false);
 
 // Defines torchops_verdicts::<name> for the compiled switch. It takes a CallSite's device, similar_calls and unshared,
 // and then the arguments of `schema`. It returns whether the call is taken, why, and the CallSite's `kept`.

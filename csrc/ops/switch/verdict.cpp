@@ -1,5 +1,6 @@
 #include "ops/switch/verdict.h"
 
+#include "ops/compat/transforms.h"
 #include "ops/support/snapshot.h"
 
 namespace torchops {
@@ -16,6 +17,7 @@ constexpr int64_t kLeastSavedBytes = int64_t{16} << 20;
 }  // namespace
 
 bool is_differentiated(const at::Tensor& t) {
+  if (is_torch_func_active()) return t.defined() && may_be_differentiated(t);
   return at::GradMode::is_enabled() && t.defined() && t.requires_grad() &&
          !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
 }
@@ -38,8 +40,9 @@ at::Tensor CallSite::keep(const at::Tensor& t, at::IntArrayRef order) {
   return copy;
 }
 
-// A compiled graph calls us through Python.
-double call_overhead(Peer peer) { return peer == Peer::eager ? 2 : 20; }
+// A compiled graph calls us through Python. That takes 10 microseconds in a tight loop, and four times as long within a
+// step, where the code is no longer in the CPU's caches.
+double call_overhead(Peer peer) { return peer == Peer::eager ? 2 : 40; }
 
 Verdict weigh(const CallSite& site, const Cost& ours, const Cost& stock, const char* reason) {
   const double saved = stock.device - ours.device;
