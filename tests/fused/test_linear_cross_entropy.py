@@ -1,5 +1,6 @@
 """linear_cross_entropy against the layer and loss that it stands for, in float64."""
 
+import math
 from functools import partial
 
 import pytest
@@ -60,7 +61,7 @@ def check(inputs, target, scale=1, weight=None, **options):
     return got
 
 
-@settings(max_examples=100)
+@settings(max_examples=200)
 @given(
     st.sampled_from([(), (1,), (37,), (3, 50), (2, 3, 100)]),
     st.sampled_from([2, 7, 64, 131, 1000]),
@@ -70,8 +71,9 @@ def check(inputs, target, scale=1, weight=None, **options):
     st.sampled_from([None, 1]),
     st.sampled_from([0, 0, 0.1, 1]),
     st.booleans(),
+    st.sampled_from([{}, {}, {"logit_scale": -0.3}, {"softcap": 2.0}, {"logit_scale": 5.0, "softcap": 30.0}]),
 )
-def test_against_float64(either_route, leading, classes, dtype, layouts, reduction, ignored, smoothing, weighted):
+def test_against_float64(either_route, leading, classes, dtype, layouts, reduction, ignored, smoothing, weighted, map):
     torch.manual_seed(0)
     shapes = (*leading, 16), (classes, 16), (classes,)
     layouts = [name and name.replace("expanded_first", "contiguous") for name in layouts]
@@ -80,13 +82,58 @@ def test_against_float64(either_route, leading, classes, dtype, layouts, reducti
     target.view(-1)[1::5] = -100 if ignored is None else ignored
     target.view(-1)[0] = 0
     weight = 3 * torch.rand(classes, device=either_route) + 0.1 if weighted else None
-    check(inputs, target, weight=weight, reduction=reduction, ignore_index=ignored, label_smoothing=smoothing)
+    check(inputs, target, weight=weight, reduction=reduction, ignore_index=ignored, label_smoothing=smoothing, **map)
 
 
-@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-def test_a_row_too_long_for_shared_memory(device, dtype):
+@pytest.mark.parametrize(("dtype", "softcap"), [(BF16, None), (torch.float32, None), (BF16, 1.5)], ids=str)
+def test_a_row_too_long_for_shared_memory(device, dtype, softcap):
     inputs = [eighths(shape, dtype, device) for shape in ((5, 8), (130001, 8))]
-    check(inputs, torch.tensor([0, 130000, 70000, -100, 9], device=device))
+    check(inputs, torch.tensor([0, 130000, 70000, -100, 9], device=device), softcap=softcap)
+
+
+def test_the_definition_of_scale_and_cap(either_route):
+    """An infinite logit stays at the cap, and passes no gradient."""
+    x, w = torch.ones(40, 1, device=either_route), torch.tensor([[2.0], [-1.0], [0.0]], device=either_route)
+    bias, target = x.new_tensor([0, 0, torch.inf]), torch.zeros(40, device=either_route).long()
+    loss, _, _, db = with_gradients(
+        bound(torchops.linear_cross_entropy, target, logit_scale=0.5, softcap=3.0), [x, w, bias], x.new_ones(())
+    )
+    logits = [3 * math.tanh(1 / 3), 3 * math.tanh(-0.5 / 3), 3]
+    assert loss.item() == pytest.approx(math.log(sum(map(math.exp, logits))) - logits[0], rel=1e-6)
+    assert db[2] == 0
+
+
+def test_a_large_scale_does_not_overflow_fp16(device):
+    inputs = [eighths(shape, torch.float16, device) / 8 for shape in ((70, 16), (50, 16))]
+    check(inputs, torch.arange(70, device=device) % 50, logit_scale=100.0)
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_a_capped_loss_is_differentiable_twice(rows):
+    inputs = [make(shape).requires_grad_() for shape in ((rows, 6), (5, 6), (5,))]
+    function = bound(torchops.linear_cross_entropy, torch.arange(rows) % 5, logit_scale=-2.0, softcap=1.5)
+    first, second = (torch.autograd.grad(function(*inputs), inputs, create_graph=keep) for keep in (False, True))
+    torch.testing.assert_close(first, second)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+    torch.testing.assert_close(torch.func.grad(function, (0, 1, 2))(*inputs), first)
+
+
+def test_a_vectorised_jacobian_keeps_its_graph():
+    x, w, target = make((2, 3, 6)).requires_grad_(), make((5, 6)), torch.arange(6).view(2, 3) % 5
+    function = partial(torchops.linear_cross_entropy, linear_weight=w, target=target, reduction="none")
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(jacobian(function, x, create_graph=True, vectorize=True), jacobian(function, x))
+
+
+def test_each_rows_loss_with_a_frozen_head(either_route):
+    x, w = (make(shape, device=either_route) for shape in ((2, 20, 8), (30, 8)))
+    target, grad = torch.randint(30, (2, 20), device=either_route), make((2, 20), device=either_route)
+    target[0, 3], grad[0, 3] = -100, torch.inf
+    got, want = (
+        with_gradients(lambda t, f=f: f(t, w, target, reduction="none", logit_scale=2.0), [x], grad)
+        for f in (torchops.linear_cross_entropy, stock)
+    )
+    torch.testing.assert_close(got, want)
 
 
 def test_the_weights_gradient_is_summed_in_fp32_over_the_chunks(device):
@@ -146,6 +193,7 @@ def test_only_the_products_that_are_needed(device):
 
     assert [products(wanted) for wanted in ((True, True), (True, False), (False, True))] == [3, 2, 2]
     assert products((True, True), "none") == 4
+    assert products((True, False), "none") == 2
     with torch.no_grad():
         assert products((True, True)) == 1
 
@@ -222,6 +270,8 @@ def test_probabilities_go_to_torch_and_bad_input_is_named():
         ((x, w, target), {"reduction": "all"}, "'mean', 'sum' or 'none'"),
         ((x, w, target), {"label_smoothing": 2}, "between 0 and 1"),
         ((x, w, target), {"weight": w[0]}, "weight must be 5"),
+        ((x, w, target), {"softcap": 0.0}, "softcap must be None, or positive"),
+        ((x, w, target), {"logit_scale": math.inf}, "logit_scale must be finite"),
     ):
         with pytest.raises((RuntimeError, ValueError), match=message):
             torchops.linear_cross_entropy(*arguments, **options)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from layouts import make, meta
 from oracle import with_gradients
 from switching import compiled_verdict, operators_run, swapped
+from torch.utils.checkpoint import checkpoint
 
 import torchops
 
@@ -109,6 +110,36 @@ def test_whatever_torch_takes_compiles(operands, function):
     with torchops.override():
         got = with_gradients(lambda *t: compiled(*t, target), operands, grad)
     torch.testing.assert_close(got, with_gradients(lambda *t: function(*t, target), operands, grad))
+
+
+def test_a_product_that_overwrites_its_factor_is_left_alone(operands):
+    def function(x, y):
+        own = x.detach()[..., None].repeat(1, 1, 8)
+        return torch.mul(own, y.detach(), out=own).sum(1)
+
+    assert swapped(function, *operands) == []
+
+
+@pytest.mark.parametrize(
+    "made", [lambda x: x.to(torch.float64), lambda x: x.double(), lambda x: x.masked_fill(x < 0, 0)]
+)
+def test_a_checkpoints_input_is_not_taken_for_the_call_that_made_it(operands, made):
+    def function(x):
+        return checkpoint(lambda s: s.amax(-1), made(x), use_reentrant=False)
+
+    assert swapped(function, operands[0], only="fused") == []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: F.linear(x, w).log_softmax(1).gather(axis=1, index=w.argsort()[:, :1]).sum(),
+        lambda x, w: torch.gather(x=x, dim=1, index=w.argsort()).mean(),
+        lambda x, w: torch.masked_fill(x=x @ w, mask=w < 0, value=0).amax(1),
+    ],
+)
+def test_numpys_names_for_arguments_end_a_chain(operands, function):
+    assert swapped(function, *operands, only="fused") == []
 
 
 def loss_is_fused(tokens, width, classes, pieces=1, frozen=False):

@@ -87,7 +87,7 @@ def multiply_and_sum(x, y):
     return (x[:, :, None] * y[:, None]).sum(3)
 
 
-def test_what_a_compiled_multiply_and_sum_becomes(gpu_rules):
+def test_what_a_compiled_multiply_and_sum_becomes(gpu_rules, any_gain):
     x, y = (make((4, 128, 96, 8), F32, gpu_rules).round().requires_grad_() for _ in range(2))
     assert swapped(multiply_and_sum, x, y) == ["_multiply_sum"]
     assert swapped(lambda a, b: torch.sum(torch.mul(a[:, :, None], b[0].half()), dim=(3,), keepdim=True), x, y) == [
@@ -104,12 +104,25 @@ def test_what_a_compiled_multiply_and_sum_becomes(gpu_rules):
         a += 1
         return product.sum(3)
 
-    for function in (used_twice, lambda a, b: (a * b).sum(2), lambda a, b: (a * b[:1, :1]).sum(2)):
+    for function in (used_twice, lambda a, b: (a * b).sum(2)):
         assert swapped(function, x, y) == []
     assert swapped(written_between, x.detach(), y.detach()) == []
 
 
-def test_a_compiled_multiply_and_sum_keeps_its_precision(gpu_rules, allow_tf32):
+@pytest.mark.parametrize(
+    ("x", "y", "taken"),
+    [
+        ((8, 256, 1, 24, 64), (8, 1, 256, 24, 64), True),
+        ((8, 256, 256, 24, 64), (1, 1, 1, 24, 64), False),  # which is bound by memory either way
+        ((1, 32, 1, 24, 64), (1, 1, 32, 24, 64), False),  # which would cost the host more than it saves the GPU
+    ],
+)
+def test_a_multiply_and_sum_is_taken_if_it_is_a_large_matrix_product(x, y, taken):
+    factors = (meta(*shape, dtype=F32) for shape in (x, y))
+    assert compiled_verdict("_multiply_sum", *factors, [4], False, F32)[0] == taken
+
+
+def test_a_compiled_multiply_and_sum_keeps_its_precision(gpu_rules, allow_tf32, any_gain):
     allow_tf32()
     torch.compiler.reset()
     inputs = [make((4, 128, 96, 8), F32, gpu_rules) for _ in range(2)]

@@ -149,9 +149,27 @@ def test_a_program_cannot_tell(device, program):
             torch.testing.assert_close(ours, stock, rtol=0, atol=share * max(1, stock.abs().max()))
 
 
+def ones(like, last):
+    return torch.ones(N, N, last, device=like.device)
+
+
 # Each is a program in two halves. The first takes h and w, both [N, N, N], and the second takes its result.
 HALVES = {
     "loss": (lambda h, w: F.linear(h.flatten(0, 1), w[0]), lambda z: F.cross_entropy(z, z.new_ones(len(z)).long())),
+    "shifted, capped loss": (
+        lambda h, w: F.linear(h, w[0])[:, :-1] / 30,
+        lambda z: F.cross_entropy(z.tanh().flatten(0, 1) * 30, z.new_ones(N * (N - 1)).long()),
+    ),
+    "log-probabilities": (lambda h, w: F.linear(h, w[0]).log_softmax(-1), lambda z: z.gather(-1, ones(z, 1).long())),
+    "total log-probability": (
+        lambda h, w: F.linear(h, w[0]).log_softmax(-1).gather(-1, ones(h, 1).long()) * (h[..., :1] > 0),
+        torch.sum,
+    ),
+    "masked max": (lambda h, w: (h @ w[0]) * (w[1, 0] > 0), lambda z: z.max(-1).values),
+    "weighted max": (lambda h, w: (h @ w[0]) * w[1, 0].detach(), lambda z: z.max(-1).values),
+    "filled max": (lambda h, w: torch.where(w[1, 0] > 0, h @ w[0], -99), lambda z: z.max(-1).values),
+    "biased amax": (lambda h, w: (h @ w[0]).add_(w[1, 0]), lambda z: z.amax(-1)),
+    "argmax": (lambda h, w: F.linear(h, w[0], w[1, 0]), lambda z: z.argmax(-1)),
     "max": (lambda h, w: h @ w[0], lambda z: z.max(-1).values),
     "broadcast max": (lambda h, w: h[:, None] @ w, lambda z: z.max(-1).values),
     "einsum max": (lambda h, w: torch.einsum("iak,jbk->abij", h, w), lambda z: z.max(-1).values),

@@ -203,7 +203,7 @@ def test_large_reductions_are_rerouted_and_agree_with_stock(name, dim):
         (torch.no_grad()(lambda x: x.amax(-1)), [meta(65536, 64)], "torchops"),
         (torch.no_grad()(lambda x: x.amax(0)), [meta(65536, 64)], "stock"),
         (lambda x: x.mean(-1), [meta(8, 1, 2048)], "stock"),
-        (torch.no_grad()(torch.matmul), [meta(32, 32, 1, 2049), meta(32, 32, 2049, 64)], "stock"),
+        (torch.no_grad()(torch.matmul), [meta(32, 32, 1, 2049), meta(32, 32, 2049, 64)], "torchops"),
         (torch.matmul, [meta(32, 32, 1, 2049), meta(32, 32, 2049, 64)], "torchops"),
         (F.linear, [meta(8, 1024, 768), meta(50257, 768)], "torchops"),
         (F.linear, [meta(8, 1024, 768), meta(3072, 768)], "stock"),

@@ -34,14 +34,15 @@ def _describe(node: Node) -> str:
 
 def _judge(node: Node, effects: Effects, selected: Collection[str]) -> Swap | None:
     operator = next((operator for operator in OPERATORS.values() if node.target in operator.spellings), None)
-    name, chain = (operator.only[0], None) if operator else CHAINS.get(node.target, ("", None))
+    chain = next((chain for chain in CHAINS if node.target in chain.ends and _binds(chain.judge, node)), None)
+    name = operator.only[0] if operator else chain.name if chain else ""
     if name not in selected or not is_plain(node):
         return None
     try:
         if operator is not None:
             swap = swap_call(node, effects, operator)
         else:
-            swap = chain(node, effects, *node.args, **node.kwargs) if chain and _binds(chain, node) else None
+            swap = chain.judge(node, effects, *node.args, **node.kwargs) if chain else None
     except Unsuitable as error:
         swap = Swap(False, str(error))
     if swap is not None:
@@ -50,10 +51,10 @@ def _judge(node: Node, effects: Effects, selected: Collection[str]) -> Swap | No
     return swap
 
 
-def _binds(chain: Callable[..., Any], node: Node) -> bool:
+def _binds(judge: Callable[..., Any], node: Node) -> bool:
     """False if the call has `out=`, or another option that the chain lacks."""
     try:
-        inspect.signature(chain).bind(node, None, *node.args, **node.kwargs)
+        inspect.signature(judge).bind(node, None, *node.args, **node.kwargs)
     except TypeError:
         return False
     return True

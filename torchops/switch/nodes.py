@@ -10,7 +10,7 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -34,8 +34,9 @@ _OPERATORS += " eq ne lt le gt ge"
 _PURE_FUNCTIONS = {getattr, torch.sym_sum, torch.sym_max, torch.sym_min, torch.sym_float, torch.sym_int}
 _PURE_FUNCTIONS |= {math.ceil, math.floor, math.sqrt, *(getattr(operator, name) for name in _OPERATORS.split())}
 # Of torch's methods and functions, those that have no ATen operator of the same name.
-_PURE_NAMES = {"float", "double", "half", "bfloat16", "long", "int", "bool", "type", "cpu", "cuda", "__matmul__"}
-_PURE_NAMES |= {"__mul__", "cross_entropy", "normalize", "interpolate"}
+_PURE_NAMES = {"float", "double", "half", "bfloat16", "long", "int", "bool", "type", "cpu", "cuda"}
+_PURE_NAMES |= {"cross_entropy", "normalize", "interpolate"}
+_PURE_NAMES |= {f"__{name.rstrip('_')}__" for name in _OPERATORS.split()}
 _TORCH_MODULES = {"torch", "torch.functional", "torch.nn.functional"}
 _TORCH_MODULES |= {getattr(torch.nn.functional.linear, "__module__", ""), torch.linalg.solve.__module__}
 
@@ -107,8 +108,12 @@ class Effects:
         self._outside = storages_of(node for node in nodes if node.op in ("placeholder", "get_attr"))
         self._outside |= storages_of(graph.output_node().all_input_nodes)
 
-    def is_pure_between(self, first: Node, last: Node) -> bool:
-        return not any(self._places[first] < place < self._places[last] for place in self._unknown)
+    def in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted(nodes, key=lambda node: self._places.get(node, len(self._places)))
+
+    def is_pure_between(self, first: Node, last: Node, but_for: Collection[Node] = ()) -> bool:
+        unknown = set(self._unknown) - {self._places[node] for node in but_for}
+        return not any(self._places[first] < place < self._places[last] for place in unknown)
 
     def may_be_written(self, tensor: Node, after: Node) -> bool:
         """Through any alias, within the graph."""

@@ -72,17 +72,46 @@ def selected() -> tuple[str, ...]:
 
 
 def override(only: Only = None) -> _Scope:
-    """Reroutes torch's products, reductions, solves and factorisations, wherever torchops has something to gain.
+    """Reroutes torch's own calls to torchops while a block runs, wherever torchops has something to gain.
 
-    Use it as `with torchops.override():` or `@torchops.override()`. It acts on every thread of the process, and on
-    what `torch.compile` compiles meanwhile. `only` names operators, or the families "products", "reductions",
-    "solves", "decompositions", "vectors" and "fused"; `only=()` switches it off for a block.
+    This is *the switch*. It acts on every thread of the process, and on what `torch.compile` compiles meanwhile. Blocks
+    nest, and the newest open one decides. docs/drop-in.md says which calls it takes and what it promises.
+
+    Args:
+        only: The operators to reroute, as one name or several. A name is an operator's, or one of the families
+            "products", "reductions", "solves", "decompositions", "vectors" and "fused". The default is all of them, and
+            `()` turns the switch off for the block.
+
+    Returns:
+        A context manager, which also works as a decorator.
+
+    Raises:
+        ValueError: If a name in `only` is unknown.
+
+    Example:
+        >>> x = torch.ones(4, 5, requires_grad=True)
+        >>> with torchops.override("reductions"):
+        ...     y = x.amax(1)
+        >>> "torchops" in y.grad_fn.name()
+        True
     """
     return _Scope(_listed(only))
 
 
 def enable(only: Only = None) -> None:
-    """Switches the override on until `disable()`."""
+    """Turns the switch on until `disable` is called.
+
+    It is `override` without a block, for the top of a script. A second call replaces the first.
+
+    Args:
+        only: The families or operators to reroute, as for `override`.
+
+    Example:
+        >>> torchops.enable(["products", "amax"])
+        >>> "torchops" in torch.ones(3, requires_grad=True).amax().grad_fn.name()
+        True
+        >>> torchops.disable()
+    """
     scope = _Scope(_listed(only), by_enable=True)
     with _lock:
         disable()
@@ -90,7 +119,16 @@ def enable(only: Only = None) -> None:
 
 
 def disable() -> None:
-    """Undoes `enable()`. An open `with override()` block is unaffected."""
+    """Undoes `enable`.
+
+    It does not affect an open `override` block, and does nothing if `enable` has not been called.
+
+    Example:
+        >>> torchops.enable()
+        >>> torchops.disable()
+        >>> "torchops" in torch.ones(3, requires_grad=True).amax().grad_fn.name()
+        False
+    """
     with _lock:
         for scope in [scope for scope in _scopes if scope.by_enable]:
             scope.__exit__()

@@ -51,11 +51,7 @@ Pair by_indexing(const Arranged& a, const Tensor& indices, const Tensor& g, std:
   const at::ScalarType wide = at::toOpMathType(g.scalar_type());
   const Tensor places = indices.clamp_min(0).clamp_max(s.columns() - 1);
   Tensor counts = places.eq(indices);
-  if (s.mask.defined()) {
-    SizeVector all = s.sizes;
-    all.push_back(s.columns());
-    counts = counts.logical_and(s.mask.expand_symint(all).gather(-1, places.unsqueeze(-1)).squeeze(-1));
-  }
+  if (s.mask.defined()) counts = counts.logical_and(s.mask_at(places));
   const auto [items, rows, others] = a.counts;
   const auto range = [&](const c10::SymInt& n) { return at::arange(at::Scalar(n), indices.options()); };
   const auto listed = [&](const Tensor& t) {

@@ -16,6 +16,12 @@ struct Scores {
   int64_t rank() const { return static_cast<int64_t>(sizes.size()); }
   c10::SymInt columns() const { return y.sym_size(-2); }
 
+  // Checks that t has this type and broadcasts to the scores, and gives it their rank.
+  Tensor broadcast(const char* op, const char* name, const Tensor& t, at::ScalarType type) const;
+
+  // The mask at one column of each row. `places` has the result's shape.
+  Tensor mask_at(const Tensor& places) const;
+
   // The result's axes that both operands move along, those that only x does, and those that only y does.
   std::array<at::DimVector, 3> groups() const;
 };

@@ -10,7 +10,6 @@
 
 #include "ops/products/contract.h"
 #include "ops/reductions/records.h"
-#include "strided/loss/cross_entropy.h"
 
 namespace torchops {
 namespace {
@@ -32,12 +31,14 @@ void replace_with_aten(const TokenJob& job, const Tensor& logits, const Tensor& 
   const Tensor weights = job.class_weights.value_or(at::ones({logits.size(1)}, losses.options()));
   const Tensor own = weights.take(places).mul(1 - job.smoothing);
   const Tensor each = weights.mul(job.smoothing / static_cast<double>(logits.size(1)));
-  const Tensor shares = logits.log_softmax(1, losses.scalar_type());
+  const Tensor wide = job.map.is_identity() ? logits : mapped(logits.to(losses.scalar_type()), job.map);
+  const Tensor shares = wide.log_softmax(1, losses.scalar_type());
   Tensor loss = shares.gather(1, places).mul_(own);
   if (job.smoothing != 0) loss += shares.mv(each).unsqueeze(1);
   losses.copy_(at::where(counts, loss.neg_(), 0).squeeze(1));
   if (!scales.defined()) return;
   shares.exp_().mul_(own.add(each.sum())).sub_(each).scatter_add_(1, places, own.neg());
+  if (job.map.cap) shares.mul_(slope_of_cap(wide, *job.map.cap));
   logits.copy_(shares.mul_(scales.unsqueeze(1)).masked_fill_(counts.logical_not(), 0));
 }
 
@@ -50,6 +51,7 @@ void replace_logits(const TokenJob& job, const Tensor& logits, const Tensor& tar
                                 .pitch = logits.stride(0),
                                 .ignored = job.ignored,
                                 .smoothing = job.smoothing,
+                                .map = job.map,
                                 .differentiates = scales.defined()};
   const Target target = native_target_for(logits);
   const auto plan = select(loss::routes(), rows, target);
@@ -122,19 +124,22 @@ struct TokenLosses : Operator {
   static constexpr const char* name = "_token_losses";
   static constexpr const char* schema =
       "(Tensor x, Tensor weights, Tensor targets, Tensor? bias, Tensor? class_weights, Tensor? scales, int ignored, "
-      "float smoothing, bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor)";
+      "float smoothing, bool[3] wanted, float logit_scale=1.0, float? softcap=None) -> (Tensor, Tensor, Tensor, "
+      "Tensor)";
   static constexpr Autograd autograd = Autograd::none;
 
   static std::tuple<Tensor, Tensor, Tensor, Tensor> kernel(const Tensor& x, const Tensor& weights,
                                                            const Tensor& targets, const OptionalTensor& bias,
                                                            const OptionalTensor& class_weights,
                                                            const OptionalTensor& scales, int64_t ignored,
-                                                           double smoothing, std::array<bool, 3> wanted) {
+                                                           double smoothing, std::array<bool, 3> wanted,
+                                                           double logit_scale, std::optional<double> softcap) {
     const at::AutoDispatchBelowADInplaceOrView guard;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const auto dense = [](const OptionalTensor& t) { return t ? OptionalTensor(t->contiguous()) : t; };
-    const TokenJob job{x,         weights, targets.contiguous(), bias, dense(class_weights), dense(scales), ignored,
-                       smoothing, wanted};
+    const TokenJob job{
+        x,         weights, targets.contiguous(),           bias, dense(class_weights), dense(scales), ignored,
+        smoothing, wanted,  logit_map(logit_scale, softcap)};
     check_tokens(job);
     const at::TensorOptions wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
     const auto empty = [&](bool yes, Sizes sizes) { return at::empty_symint(yes ? sizes : Sizes({0}), wide); };
@@ -158,9 +163,24 @@ struct TokenLosses : Operator {
 
 }  // namespace
 
+LogitMap logit_map(double scale, std::optional<double> cap) {
+  TORCH_CHECK_VALUE(std::isfinite(scale), "torchops.linear_cross_entropy: logit_scale must be finite, not ", scale);
+  TORCH_CHECK_VALUE(!cap || (std::isfinite(*cap) && *cap > 0),
+                    "torchops.linear_cross_entropy: softcap must be None, or positive and finite, not ",
+                    cap.value_or(0));
+  return {scale, cap};
+}
+
+Tensor mapped(const Tensor& logits, const LogitMap& map) {
+  if (map.cap) return logits.mul(map.scale / *map.cap).tanh().mul(*map.cap);
+  return map.scale == 1 ? logits : logits.mul(map.scale);
+}
+
+Tensor slope_of_cap(const Tensor& mapped_logits, double cap) { return mapped_logits.div(cap).square().neg().add(1); }
+
 void check_tokens(const TokenJob& job) {
   static constexpr const char* kOp = "linear_cross_entropy";
-  const auto& [x, weights, targets, bias, class_weights, scales, ignored, smoothing, wanted] = job;
+  const auto& [x, weights, targets, bias, class_weights, scales, ignored, smoothing, wanted, map] = job;
   TORCH_CHECK(x.dim() == 2 && weights.dim() == 2 && same_sizes(x.sym_size(1), weights.sym_size(1)), "torchops.", kOp,
               ": the rows of input ", x.sym_sizes(), " and of linear_weight ", weights.sym_sizes(), " must be as long");
   TORCH_CHECK(is_real_floating(x.scalar_type()), "torchops.", kOp, " takes real floating types, not ", x.scalar_type());
@@ -185,8 +205,9 @@ void check_tokens(const TokenJob& job) {
 }
 
 std::array<Tensor, 4> token_losses(const TokenJob& job) {
-  const auto [losses, dx, dw, db] = call_below_autograd<TokenLosses>(
-      job.x, job.weights, job.targets, job.bias, job.class_weights, job.scales, job.ignored, job.smoothing, job.wanted);
+  const auto [losses, dx, dw, db] =
+      call_below_autograd<TokenLosses>(job.x, job.weights, job.targets, job.bias, job.class_weights, job.scales,
+                                       job.ignored, job.smoothing, job.wanted, job.map.scale, job.map.cap);
   return {losses, dx, dw, db};
 }
 

@@ -14,6 +14,7 @@ static_assert(kGroup == kLogitGroup);
 
 struct Params : CrossEntropy {
   int kept_groups;
+  double inner, cap;  // a logit z counts as inner * z, or if the cap is not 0 as cap * tanh(inner * z)
 };
 
 template <class T>
@@ -22,12 +23,21 @@ struct Totals {
   Wide<T> weights, weighted_logits;  // for label smoothing
 };
 
-template <class T, bool kSmooths>
+template <class T, bool kSmooths, bool kMaps>
 __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __grid_constant__ Params p) {
   using W = Wide<T>;
   constexpr int kRound = sizeof(T) == 2 ? kGroupsInFlight : sizeof(T) == 4 ? 2 : 1;
-  Totals<T>* of_warps = shared_memory<Totals<T>>();
-  const reduce::LogSumExp<T> op{};
+  using Logit = std::conditional_t<kMaps, W, T>;
+  Totals<Logit>* of_warps = shared_memory<Totals<Logit>>();
+  const reduce::LogSumExp<Logit> op{};
+  const W inner = p.inner, cap = p.cap;
+  const auto mapped = [&](T stored) -> Logit {
+    if constexpr (kMaps) {
+      return cap != 0 ? cap * tanh(inner * widen(stored)) : inner * widen(stored);
+    } else {
+      return stored;
+    }
+  };
   T *row = static_cast<T*>(p.logits) + blockIdx.x * p.pitch, *kept = reinterpret_cast<T*>(of_warps + kMostThreads / 32);
   const int classes = p.classes, groups = (classes + kGroup - 1) / kGroup, threads = blockDim.x;
   const int64_t target = p.targets[blockIdx.x];
@@ -61,18 +71,21 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
       for (int u = 0, g = last; u < kRound; ++u, g -= threads) {
         if (g < 0 || g >= groups) continue;
         if (g < p.kept_groups) load_vectors(values[u], kept + g * kGroup);
+        Group<Logit> logits;
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i) logits[i] = mapped(values[u][i]);
         if (g == groups - 1) {
 #pragma unroll
-          for (int i = 0; i < kGroup; ++i) values[u][i] = g * kGroup + i < classes ? values[u][i] : op.pad({});
+          for (int i = 0; i < kGroup; ++i) logits[i] = g * kGroup + i < classes ? logits[i] : op.pad({});
         }
-        visit(g, values[u]);
+        visit(g, logits);
       }
     }
   };
 
-  const W chosen = widen(row[target]), own_weight = (1 - W(p.smoothing)) * weight_of(target);
-  Totals<T> totals{op.start(0), 0, 0};
-  for_each_group([&](int g, const Group<T>& values) {
+  const W chosen = widen(mapped(row[target])), own_weight = (1 - W(p.smoothing)) * weight_of(target);
+  Totals<Logit> totals{op.start(0), 0, 0};
+  for_each_group([&](int g, const Group<Logit>& values) {
     op.absorb(totals.exponentials, values, kGroup, 0);
 #pragma unroll
     for (int i = 0; kSmooths && i < kGroup && g * kGroup + i < classes; ++i) {
@@ -82,7 +95,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
   });
   const auto merge_lanes = [&] {
     for (int distance = 16; distance > 0; distance /= 2) {
-      const Totals<T> other = shuffle_xor(totals, distance);
+      const Totals<Logit> other = shuffle_xor(totals, distance);
       totals = {op.merge(totals.exponentials, other.exponentials), totals.weights + other.weights,
                 totals.weighted_logits + other.weighted_logits};
     }
@@ -90,7 +103,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
   merge_lanes();
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = totals;
   __syncthreads();
-  totals = threadIdx.x % 32 < threads / 32 ? of_warps[threadIdx.x % 32] : Totals<T>{op.start(0), 0, 0};
+  totals = threadIdx.x % 32 < threads / 32 ? of_warps[threadIdx.x % 32] : Totals<Logit>{op.start(0), 0, 0};
   merge_lanes();
 
   // An infinite logit makes the whole row NaN, as it does in torch's log_softmax.
@@ -103,8 +116,8 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
   }
   if (!p.differentiates) return;
   const W scale = static_cast<const W*>(p.scales)[blockIdx.x];
-  const W factor = scale * (own_weight + each * totals.weights) / sum;
-  for_each_group([&](int g, Group<T>& values) {
+  const W factor = scale * (own_weight + each * totals.weights) / sum, inverse_cap = 1 / cap;
+  for_each_group([&](int g, const Group<Logit>& values) {
     const int place = static_cast<int>(target) - g * kGroup;
     W shares[kGroup];
 #pragma unroll
@@ -116,9 +129,18 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) shares[i] -= i == place ? scale * own_weight : 0;
     }
+    if (kMaps && cap != 0) {
 #pragma unroll
-    for (int i = 0; i < kGroup; ++i) values[i] = narrow<T>(shares[i]);
-    store_vectors(row + g * kGroup, values);
+      for (int i = 0; i < kGroup; ++i) {
+        // The slope of tanh, in a form that is exactly 0 at the cap.
+        const W slope = (cap - widen(values[i])) * inverse_cap * ((cap + widen(values[i])) * inverse_cap);
+        shares[i] *= g * kGroup + i < classes ? slope : 0;
+      }
+    }
+    Group<T> gradient;
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) gradient[i] = narrow<T>(shares[i]);
+    store_vectors(row + g * kGroup, gradient);
   });
 }
 
@@ -127,9 +149,11 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy_kernel(const __
 void run(const Plan& plan, const CrossEntropy& job, Stream stream) {
   dispatch_real(job.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch(job.smoothing != 0 ? cross_entropy_kernel<T, true> : cross_entropy_kernel<T, false>, job.rows, plan.threads,
+    const std::array plain{cross_entropy_kernel<T, false, false>, cross_entropy_kernel<T, true, false>};
+    const std::array mapping{cross_entropy_kernel<T, false, true>, cross_entropy_kernel<T, true, true>};
+    launch((job.map.is_identity() ? plain : mapping)[job.smoothing != 0], job.rows, plan.threads,
            plan.kept_groups * sizeof(Group<T>) + sizeof(Totals<T>) * kMostThreads / 32, stream,
-           Params{job, plan.kept_groups});
+           Params{job, plan.kept_groups, job.map.scale / job.map.cap.value_or(1), job.map.cap.value_or(0)});
   });
 }
 

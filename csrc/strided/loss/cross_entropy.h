@@ -5,6 +5,15 @@
 
 namespace strided::loss {
 
+// A logit z counts as scale * z, or with a cap as cap * tanh(scale * z / cap).
+struct LogitMap {
+  double scale = 1;
+  std::optional<double> cap{};
+
+  bool is_identity() const { return scale == 1 && !cap; }
+};
+
+// The gradient lacks the factor `map.scale`, so that it fits the logits' type whatever that is.
 // Other than the logits and the targets, everything is in the accumulator type.
 struct CrossEntropy {
   Dtype dtype;
@@ -13,6 +22,7 @@ struct CrossEntropy {
   const int64_t* targets = nullptr;  // one that is out of range is ignored
   int64_t ignored;
   double smoothing;
+  LogitMap map;
   const void* class_weights = nullptr;  // may be null
   bool differentiates;
   const void* scales = nullptr;  // of each row's gradient, if it does

@@ -1,5 +1,7 @@
 #include "strided/gemm/argmax/plan.h"
 
+#include <limits>
+
 #include "strided/gemm/cost.h"
 
 namespace strided::gemm::argmax {
@@ -7,7 +9,7 @@ namespace {
 
 // Unlike `project`, it merges no axes.
 template <class... Operands>
-Axes<sizeof...(Operands)> keep(const Axes<4>& axes, Operands... operands) {
+Axes<sizeof...(Operands)> keep(const Axes<kOperands>& axes, Operands... operands) {
   Axes<sizeof...(Operands)> result;
   for (const auto& axis : axes) result.push_back({axis.size, {axis.stride[operands]...}});
   return result;
@@ -37,14 +39,27 @@ int64_t tiles_per_job(int64_t tiles, int64_t maxima, int tile_n, int processors)
   return best;
 }
 
+bool hides_columns(const PlacedAdjustment& a) {
+  return a.kind == Adjustment::Kind::fill && a.constant == -std::numeric_limits<double>::infinity() && !a.by_row;
+}
+
 std::optional<FusedPlan> make_plan(const Route::Asked& request) {
   Problem p = request.problem;
   const Target& target = request.target;
   if (!target.cuda || !target.wgmma || !is_half(p.dtype) || p.k.size == 0) return std::nullopt;
-  if (reach(p.m, MASK) != 1) return std::nullopt;
+  if (p.adjustments.size() > kMostAdjustments) return std::nullopt;
   p.batch = collapse(p.batch, C);
-  const Axes<4> n = join({p.along}, collapse(p.others, B));
-  const Axes<4> m = collapse(p.m, A);
+  const Axes<kOperands> n = join({p.along}, collapse(p.others, B));
+  const Axes<kOperands> m = collapse(p.m, A);
+  std::vector<PlacedAdjustment> adjustments;
+  for (const Adjustment& adjustment : p.adjustments) {
+    const int operand = ADJUSTMENTS + static_cast<int>(adjustments.size());
+    const bool by_row = reach(m, operand) != 1;
+    if (by_row && p.along.size > 1 && p.along.stride[operand] != 0) return std::nullopt;
+    adjustments.push_back({adjustment, by_row, keep(p.batch, operand), keep(m, operand), keep(n, operand)});
+  }
+  const bool only_hides =
+      !p.widens && (adjustments.empty() || (adjustments.size() == 1 && hides_columns(adjustments[0])));
   const Axes<1> lines = project(m, A);
   const bool is_flat = lines.size() == 1;
   const Product core{p.dtype,
@@ -59,23 +74,25 @@ std::optional<FusedPlan> make_plan(const Route::Asked& request) {
   const wgmma::Layout layout(core, tile_n,
                              tiles_per_job(ceil_div(p.along.size, tile_n), maxima, tile_n, target.processors));
   if (!wgmma::suits_main_loop(core, layout)) return std::nullopt;
-  FusedPlan plan{{},
-                 core,
-                 layout,
-                 keep(p.batch, MASK),
-                 keep(n, MASK),
-                 keep(m, C),
-                 is_flat ? first(m).size : layout.m_run,
-                 tile_n,
-                 target.processors};
+  FusedPlan plan{{},         core,
+                 layout,     adjustments,
+                 p.widens,   only_hides,
+                 keep(m, C), is_flat ? first(m).size : layout.m_run,
+                 tile_n,     target.processors};
   plan.shared_bytes = layout.memory.bytes;
-  // Finding a tile's maxima takes about as long as one more k-tile.
+  // In k-tiles. Finding a tile's maxima takes about one. The kernel that adjusts them takes seven, one more for each
+  // adjustment, and one for fp32.
+  const int64_t adjusting = 7 + static_cast<int64_t>(adjustments.size()) + (p.widens ? 1 : 0);
   const WgmmaCosts& costs = target.profile().wgmma;
   const double k_tile = tile_n == 64    ? costs.k_tile_64_cycles
                         : tile_n == 128 ? costs.k_tile_128_cycles
                                         : costs.k_tile_192_cycles;
   const int64_t tiles = ceil_div(count(core.batch) * layout.down * layout.across, target.processors);
-  plan.microseconds = kernel_cost(static_cast<double>(tiles * (layout.k_tiles + 1)) * k_tile, 0, target);
+  const auto cost = [&](int64_t epilogue) {
+    return kernel_cost(static_cast<double>(tiles * (layout.k_tiles + epilogue)) * k_tile, 0, target);
+  };
+  plan.microseconds = cost(only_hides ? 1 : adjusting);
+  plan.tie_microseconds = cost(adjusting);
   return plan;
 }
 
