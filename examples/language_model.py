@@ -1,7 +1,7 @@
-"""Trains a small GPT-2 from transformers on random tokens, with its own loss and then with `linear_cross_entropy`.
+"""Trains a small GPT-2 from transformers on random tokens, with its own loss and then with `fuse_loss`.
 
-The model's loss stores a logit for every token and word, several times over. Ours takes the last hidden states and the
-head's weight instead. The script ends by checking the one against the other.
+The model's loss stores a logit for every token and word, several times over. The fused one holds only a chunk of
+them at a time. The script ends by checking the one against the other.
 """
 
 from __future__ import annotations
@@ -23,14 +23,13 @@ def build(ops: Any) -> tuple[Iterable[Tensor], Callable[[], Tensor]]:
     config = GPT2Config(vocab_size=WORDS, n_embd=WIDTH, n_head=WIDTH // 64, n_layer=2, bos_token_id=0, eos_token_id=0)
     model: Any = GPT2LMHeadModel(config)
     model.to(DEVICE).eval()  # no dropout, so that the two can be compared
+    if ops is torchops:
+        torchops.fuse_loss(model)
     tokens = torch.randint(WORDS, (BATCH, LENGTH), device=DEVICE)
 
     def loss() -> Tensor:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=CUDA):
-            if ops is not torchops:
-                return model(tokens, labels=tokens).loss
-            hidden = model.transformer(tokens).last_hidden_state
-            return torchops.linear_cross_entropy(hidden[:, :-1], model.lm_head.weight, tokens[:, 1:])
+            return model(tokens, labels=tokens).loss
 
     return model.parameters(), loss
 

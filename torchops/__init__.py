@@ -1,10 +1,19 @@
-"""PyTorch operators that work on strides directly. The functions have torch's signatures."""
+"""PyTorch operators that work on strides directly, so that a broadcast operand is never expanded.
+
+The functions have torch's signatures, and each is differentiable. `override` sends torch's own calls to them, and
+`explain` and `compare` show what that does for a program.
+
+In a shape such as `[*, m, n]`, the star stands for any number of batch axes. `A.mH` is the conjugate transpose, which
+for a real matrix is the transpose. The examples assume `import torch, torchops`. docs/operators.md has what holds for
+all the operators: their dtypes, the sizes that our kernels take, and the differences from torch.
+"""
 
 from torchops import distributed
 from torchops.diagnostics.compare import compare
 from torchops.diagnostics.explain import Explanation, Step, explain
 from torchops.diagnostics.report import Report
 from torchops.diagnostics.routes import routes
+from torchops.fuse.model import fuse_loss
 from torchops.ops.decompositions import (
     cholesky_inverse,
     det,
@@ -24,7 +33,7 @@ from torchops.ops.reductions import amax, amin, logsumexp, max, mean, min, nansu
 from torchops.ops.spectral import eig, eigh, eigvals, eigvalsh, lstsq, pinv, svd, svdvals
 from torchops.switch.scopes import disable, enable, override
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Explanation",
     "Report",
@@ -49,6 +58,7 @@ __all__ = [
     "einsum",
     "enable",
     "explain",
+    "fuse_loss",
     "inv",
     "inv_ex",
     "linear",

@@ -1,0 +1,1 @@
+"""Fuses the output head of a transformers model with its loss."""
