@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import ROOT, python
+from processes import PACKAGE, ROOT, python
 
 import torchops
-from torchops.bench.chart import draw
+from torchops.bench.chart import draw_models, draw_workloads
 from torchops.bench.sweep import random_workloads
 
 
@@ -26,7 +26,7 @@ def test_a_library_built_for_another_torch_is_refused(tmp_path):
     (package / "_build.json").write_text(json.dumps({"torch": "2.3.4"}))
     message = python("-c", "import torchops", status=1, cwd=tmp_path)
     assert f"built for torch 2.3.4, but torch {torch.__version__} is installed" in message
-    assert "pip install --no-build-isolation" in message
+    assert "pip install --force-reinstall --no-cache-dir" in message
 
 
 def test_info():
@@ -50,12 +50,18 @@ def test_run_takes_a_module_and_times_it_both_ways(tmp_path):
     (tmp_path / "trainer.py").write_text(
         "import sys, torch\nprint(sys.argv[1:], 'torchops' in torch.ones(3, requires_grad=True).amax().grad_fn.name())"
     )
-    output = python(
-        "-m", "torchops", "run", "--time", "-m", "trainer", "--time", "x", cwd=tmp_path, PYTHONPATH=str(ROOT)
-    )
-    assert output.startswith("['--time', 'x'] False\n['--time', 'x'] True\n")
-    assert re.search(r"s with stock, .* s with torchops \(\d.\d\dx\)", output)
+    command = "-m", "torchops", "run", "--time", "--repeats", "2", "-m", "trainer", "--time", "x"
+    output = python(*command, cwd=tmp_path, PYTHONPATH=str(ROOT))
+    assert output.startswith("".join(f"['--time', 'x'] {on}\n" for on in (False, True, True, False)))
+    assert output.count("rerouted 1 of 1 calls") == 1
+    assert re.search(r"s with stock, .* s with torchops.*\n.*\d.\d\dx .*\(spread \d.\d\dx to \d+.\d\dx\)", output)
+    assert "no call was rerouted" not in output
     assert "there is no module absent" in python("-m", "torchops", "run", "-m", "absent", status=1)
+
+
+def test_run_claims_no_gain_without_a_rerouted_call(tmp_path):
+    (script := tmp_path / "idle.py").write_text("")
+    assert "no gain: no call was rerouted" in python("-m", "torchops", "run", "--time", "--repeats", "1", script)
 
 
 def test_run_covers_threads_and_a_script_that_compares(tmp_path):
@@ -67,6 +73,50 @@ def test_run_covers_threads_and_a_script_that_compares(tmp_path):
     output = python("-m", "torchops", "run", script, "--", "x")
     assert "['--', 'x']" in output
     assert re.search(r"torchops +amax", output)
+
+
+LIFELONG = """
+import atexit, io, os, pickle, sys, threading, torch
+
+class Config:
+    size: int
+
+def finish():
+    print("saved", len(pickle.dumps(Config())) > 0, Config.__annotations__, sys.argv)
+    torch.ones(3, requires_grad=True).amax()
+
+os.chdir("/")
+print(__file__, os.path.exists(__file__), __name__, __package__, type(__builtins__))
+atexit.register(finish)
+threading.Thread(target=lambda: (threading.main_thread().join(), finish())).start()
+sys.stderr = io.StringIO()
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("program", [["job/__main__.py"], ["-m", "job"]])
+def test_a_program_runs_to_its_exit_as_it_does_under_python(program, tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/__main__.py").write_text(LIFELONG)
+    options = {"status": 3, "cwd": tmp_path, "PYTHONPATH": str(PACKAGE.parent)}
+    expected, output = python(*program, "x", **options), python("-m", "torchops", "run", *program, "x", **options)
+    assert expected.count("saved True") == 2
+    assert output.startswith(expected)
+    assert output.endswith("rerouted 2 of 2 calls\n")
+
+
+def test_a_modules_package_is_part_of_the_program(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/train.py").write_text("")
+    (tmp_path / "job/__init__.py").write_text(
+        "import sys, torch\nprint(sys.argv[1:])\ntorch.ones(3, requires_grad=True).amax()\nimport not_installed"
+    )
+    output = python(
+        "-m", "torchops", "run", "-m", "job.train", "x", status=1, cwd=tmp_path, PYTHONPATH=str(PACKAGE.parent)
+    )
+    assert output.startswith("['x']")
+    assert "No module named 'not_installed'" in output
+    assert "rerouted 1 of 1 calls" in output
 
 
 def test_run_lists_compiled_rewrites(tmp_path):
@@ -107,9 +157,12 @@ def test_bench_times_a_model(tmp_path):
     assert min(row["eager"], row["eager_ours"]) > 0
 
 
-def test_the_published_figures_draw(tmp_path):
-    draw(json.loads((ROOT / "docs/h100.json").read_text()), tmp_path / "chart.svg")
-    assert "<svg" in (tmp_path / "chart.svg").read_text()
+@pytest.mark.parametrize(("draw", "name"), [(draw_workloads, "h100"), (draw_models, "models")])
+def test_the_published_figures_draw(tmp_path, draw, name):
+    results = json.loads((ROOT / f"docs/{name}.json").read_text())
+    draw(results, tmp_path / "chart.svg")
+    picture = (tmp_path / "chart.svg").read_text()
+    assert all(row["name"] in picture for row in results["rows"])
 
 
 def test_every_sweep_problem_has_a_plan():

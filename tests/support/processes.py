@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+# The one under test, which may be installed outside the checkout.
+PACKAGE = Path(find_spec("torchops").origin).parent
 
 
 def python(*arguments, status=0, cwd=ROOT, **environment):

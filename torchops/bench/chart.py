@@ -1,4 +1,4 @@
-"""Draws benchmark results as the share of the hardware's limit that each side reaches."""
+"""Draws the results of the benchmarks."""
 
 from __future__ import annotations
 
@@ -7,10 +7,38 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from torchops.bench.steps import MODES, gain
+
 SIDES = {"ours": ("torchops", "#d95f02"), "compile": ("torch.compile", "#7570b3"), "eager": ("eager", "#aaaaaa")}
+CLOCKS = {"": ("wall time", "#d95f02"), "_gpu": ("the GPU's time alone", "#aaaaaa")}
 
 
-def draw(results: dict[str, Any], path: Path) -> None:
+def draw_models(results: dict[str, Any], path: Path) -> None:
+    """Each model's gain from the switch."""
+    rows = sorted((row for row in results["rows"] if "eager" in row), key=lambda row: -gain(row, "eager"))
+    figure = Figure(figsize=(10, 1.5 + 0.3 * len(rows)), layout="constrained")
+    panels = figure.subplots(1, len(MODES), sharex=True, sharey=True)
+    for axes, mode in zip(panels, MODES, strict=True):
+        measured = {place: row for place, row in enumerate(rows) if mode in row}
+        for offset, (clock, (label, colour)) in zip((-0.2, 0.2), CLOCKS.items(), strict=True):
+            gains = [gain(row, mode, clock) for row in measured.values()]
+            places = [place + offset for place in measured]
+            axes.barh(places, [g - 1 for g in gains], 0.4, left=1, label=label, color=colour)
+            for place, g in zip(places, gains, strict=True):
+                axes.text(1.05 * max(g, 1), place, f"{g:.{2 if g < 10 else 0}f}x", va="center", fontsize=7)
+        axes.axvline(1, color="black", linewidth=0.6)
+        axes.set(title=mode, xscale="log", xlabel="speed-up", xmargin=0.12)
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(rows)), [row["name"] for row in rows], fontsize=9)
+    panels[0].invert_yaxis()
+    panels[0].legend(loc="lower right", frameon=False)
+    figure.suptitle(f"A step of unmodified models under torchops, on {results['device']}, torch {results['torch']}")
+    figure.savefig(path, dpi=110)
+
+
+def draw_workloads(results: dict[str, Any], path: Path) -> None:
+    """The share of the hardware's limit that each side reaches."""
     families: dict[str, list[dict[str, Any]]] = {}
     for row in results["rows"]:
         families.setdefault(row["family"], []).append(row)

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", action="store_true", help="time whole steps of unmodified models under the switch")
     parser.add_argument("--jobs", type=int, default=1, help="models that compile at once, sharing the GPU's memory")
     parser.add_argument("--no-compile", action="store_true", help="skip torch.compile, which takes most of the time")
+    parser.add_argument("--graphs", action="store_true", help="time the switch with mode='reduce-overhead' too")
     parser.add_argument("--sweep", type=int, metavar="N", help="time N random problems a family instead")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--json", type=Path, help="write the rows here")
@@ -46,13 +47,17 @@ def _run_models(args: argparse.Namespace) -> int:
     device = torch.cuda.get_device_name()
     print(f"{device}, torch {torch.__version__}; stock's time for a step, and the switch's gain")
     rows = []
-    for row in steps.measure_models(args.only or list(MODELS), not args.no_compile, args.jobs):
+    for row in steps.measure_models(args.only or list(MODELS), not args.no_compile, args.graphs, args.jobs):
         rows.append(row)
         print(steps.describe(row), flush=True)
         _save(rows, args.json)
     for mode in steps.MODES:
         if gains := [steps.gain(row, mode) for row in rows if mode in row]:
             print(f"{mode}: median {statistics.median(gains):.2f}x, least {min(gains):.2f}x")
+    if args.chart:
+        from torchops.bench.chart import draw_models
+
+        draw_models(_save(rows, None), args.chart)
     return int(any("failure" in row for row in rows))
 
 
@@ -70,8 +75,8 @@ def run(args: argparse.Namespace) -> int:
     if unknown := [name for name in args.only if name not in (MODELS if args.models else known)]:
         kind = "model" if args.models else "family or workload"
         raise SystemExit(f"torchops bench: no {kind} is named {', '.join(unknown)}")
-    if args.jobs < 1 or (args.models and (args.sweep or args.chart)):
-        raise SystemExit("torchops bench: --jobs must be at least 1, and --models takes neither --sweep nor --chart")
+    if args.jobs < 1 or (args.models and args.sweep):
+        raise SystemExit("torchops bench: --jobs must be at least 1, and --models does not take --sweep")
     if args.chart and not importlib.util.find_spec("matplotlib"):
         raise SystemExit("torchops bench: --chart needs matplotlib")
     for path in (args.json, args.chart):
@@ -97,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
         _save(rows, args.json)
     _summarise(rows)
     if args.chart:
-        from torchops.bench.chart import draw
+        from torchops.bench.chart import draw_workloads
 
-        draw(_save(rows, None), args.chart)
+        draw_workloads(_save(rows, None), args.chart)
     return 0 if all(row["correct"] for row in rows) else 1

@@ -41,7 +41,12 @@ def bert() -> Model:
 def small_llama(layers: int) -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+    sizes: dict[str, Any] = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    }
     return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)).to(BF16)
 
 
@@ -229,12 +234,43 @@ def covariance_network() -> Model:
     return loss, [first, second]
 
 
+def residual_flow() -> Model:
+    """Exact log-determinants of Jacobians that torch.func works out."""
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 16)) for _ in range(4))
+    data = torch.randn(32768, 16)
+
+    def loss() -> Tensor:
+        x, total = data, 0
+        for block in blocks:
+            jacobian, x = torch.func.vmap(torch.func.jacrev(lambda v, f=block: (v + f(v),) * 2, has_aux=True))(x)
+            total = total + torch.linalg.slogdet(jacobian).logabsdet
+        return (x.square().sum(1) / 2 - total).mean()
+
+    return loss, list(blocks.parameters())
+
+
+def mapped_kalman() -> Model:
+    """An extended Kalman update, written for one track and mapped over all of them."""
+    states, readings, prior = 3 + torch.rand(262144, 6), torch.randn(262144, 3), torch.eye(6).repeat(262144, 1, 1)
+    noise = torch.eye(3).requires_grad_()
+
+    def observe(x: Tensor) -> Tensor:
+        return torch.stack([x[:3].norm(), torch.atan2(x[1], x[0]), x[2]])
+
+    def update(x: Tensor, p: Tensor, y: Tensor) -> Tensor:
+        h = torch.func.jacrev(observe)(x)
+        gain = torch.linalg.solve(h @ p @ h.T + noise, h @ p).T
+        return (x + gain @ (y - observe(x))).square().sum() + (p - gain @ h @ p).square().sum()
+
+    return lambda: torch.func.vmap(update)(states, prior, readings).mean(), [noise]
+
+
 MODELS = {
     build.__name__: build
     for build in (
         *(gpt2, bert, llama, llama_decode, window_attention, late_interaction, protein_block),
         *(state_space_chunks, skinning, kalman_filter, gaussian_mixture, gaussian_processes),
-        *(rigid_alignment, elastic_particles, covariance_network),
+        *(rigid_alignment, elastic_particles, covariance_network, residual_flow, mapped_kalman),
     )
 }
 EAGER_ONLY = {"llama_decode", "gaussian_processes"}  # a growing cache, and lazy operators that break the graph

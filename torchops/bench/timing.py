@@ -99,6 +99,15 @@ def _widened(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [t.to(torch.promote_types(t.dtype, torch.float64)) if is_differentiable(t) else t for t in tensors]
 
 
+def _error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest of any tensor, relative to its norm."""
+    # The gradient of a long fp16 mean is below that type's normal range, where only an absolute error means anything.
+    tiny = torch.finfo(results[0].dtype).tiny
+    pairs = zip(results, expected, strict=True)
+    errors = [(got - want).norm() / want.norm().clamp_min(tiny * want.numel() ** 0.5) for got, want in pairs]
+    return float(torch.stack(errors).max())
+
+
 def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds: float = 60) -> dict[str, Any]:
     """One row: microseconds and peak MiB for each side, after checking our values against float64."""
     torch.manual_seed(0)
@@ -116,16 +125,13 @@ def measure(workload: Workload, ceilings: Ceilings, compiled: bool, milliseconds
     if compiled and workload.compiles:
         torch.compiler.reset()
         steps["compile"] = training_step(torch.compile(stock, dynamic=False), inputs, grad)
-    pairs = zip(steps["ours"](), training_step(stock, _widened(inputs), *_widened([grad]))(), strict=True)
-    # The gradient of a long fp16 mean is below that type's normal range, where only an absolute error means anything.
-    tiny = torch.finfo(grad.dtype).tiny
-    error = (
-        torch.stack([(got - want).norm() / want.norm().clamp_min(tiny * want.numel() ** 0.5) for got, want in pairs])
-        .max()
-        .item()
-    )
+    expected = training_step(stock, _widened(inputs), *_widened([grad]))()
+    error, bound = _error(steps["ours"](), expected), TOLERANCE[inputs[0].dtype]
+    if workload.family == "spectral":  # whose vectors are as sensitive as their values are close
+        bound = max(bound, 4 * _error(steps["eager"](), expected))
+    del expected
     row: dict[str, Any] = {"family": workload.family, "name": workload.name, "floor": floor, "error": error}
-    row["correct"] = error <= TOLERANCE[inputs[0].dtype]
+    row["correct"] = error <= bound
     # A busy GPU soon lowers its clock, so the sides take turns, one step each. Liger and some of torch's factorisations
     # cannot be captured, but they take over a millisecond, so their launches matter little.
     uncaptured = [

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import random
+import numbers
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchops._compat import keystr, schema_of, tree_flatten_with_path, tree_leaves
+from torchops._compat import is_wrapped, keystr, schema_of, tree_flatten_with_path, tree_leaves, tree_map_only
 from torchops.diagnostics.difference import difference, largest_difference
 from torchops.diagnostics.explain import explain
-from torchops.diagnostics.measure import Step, peak_bytes, wall_seconds
+from torchops.diagnostics.first_run import Saved, first_run, state_of
+from torchops.diagnostics.measure import Step, peak_bytes, same_random_state, wall_seconds
 from torchops.diagnostics.profile import break_down
 from torchops.diagnostics.report import Report, Row
-from torchops.switch.log import Call, logged
+from torchops.diagnostics.tally import Tally
+from torchops.switch.log import Call
 from torchops.switch.scopes import Only, override
 
 
@@ -28,10 +30,25 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _snapshot(step: Step) -> dict[str, Tensor]:
-    """Copies of what a step returns, which may be buffers that its next run writes to."""
+def _copy_of(leaf: Any) -> Tensor | None:
+    """A step may return buffers that its next run writes to."""
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(leaf, numpy.ndarray) and leaf.dtype.kind in "biufc":
+        return torch.from_numpy(leaf.copy())
+    if isinstance(leaf, numbers.Real):
+        return torch.tensor(float(leaf), dtype=torch.float64, device="cpu")
+    return None
+
+
+def _snapshot(step: Step) -> tuple[dict[str, Tensor], str | None]:
+    """Copies of the tensors, arrays and numbers that a step returns, and if there are none, why."""
     leaves, _ = tree_flatten_with_path(step())
-    return {f"result{keystr(path)}": leaf.detach().clone() for path, leaf in leaves if isinstance(leaf, Tensor)}
+    copies = {f"result{keystr(path)}": copy for path, leaf in leaves if (copy := _copy_of(leaf)) is not None}
+    kinds = sorted({type(leaf).__name__ for _, leaf in leaves if leaf is not None})
+    why = f"compare cannot look inside the {' or '.join(kinds)} that the step returns"
+    return copies, None if copies else why if kinds else "the step returns nothing"
 
 
 def _apply(op: Any, *values: Any) -> Tensor:
@@ -42,7 +59,9 @@ def _apply(op: Any, *values: Any) -> Tensor:
     results, name = _tensors(op(*values[:positional], **named)), op.overloadpacket.__name__
     if name in ("linalg_eig", "linalg_eigvals"):
         return results[0].abs().sort().values
-    return results[1 if name == "_linalg_svd" else 0]
+    # These give singular vectors or a sign first, and qr may give an empty Q.
+    is_second = name.endswith(("svd", "slogdet")) or (name == "linalg_qr" and results[0].numel() == 0)
+    return results[1 if is_second else 0]
 
 
 def _replay(call: Call, repeats: int) -> Row:
@@ -58,34 +77,27 @@ def _replay(call: Call, repeats: int) -> Row:
 
     with override(()):
         grad = torch.randn_like(_apply(op, *values))
+        try:
+            step()
+        except RuntimeError:  # Torch has no gradient for some forms, such as qr's mode "r".
+            leaves.clear()
         stock_seconds, stock = wall_seconds(step, repeats), step()
     with override():
         seconds, ours = wall_seconds(step, repeats), step()
-    plan = explain(partial(_apply, op), *values, quiet=True)
+    plan = explain(
+        partial(_apply, op), *(values if leaves else tree_map_only(Tensor, Tensor.detach, values)), quiet=True
+    )
     route = "/".join(s.route for s in (plan.steps if leaves else plan.forward) if s.route not in ("torchops", "stock"))
     differences = largest_difference(ours[:1], stock[:1]), largest_difference(ours[1:], stock[1:])
     return Row(call.operator, call.shapes, call.calls, True, call.reason, route, stock_seconds, seconds, *differences)
 
 
-def _row(call: Call, repeats: int) -> Row:
-    if call.arguments:
-        return _replay(call, repeats)
+def _row(made_by: str, call: Call, repeats: int) -> Row:
+    # A tensor that torch.func has wrapped means nothing outside its transform.
+    if call.arguments and not any(map(is_wrapped, _tensors(call.arguments))):
+        return replace(_replay(call, repeats), made_by=made_by)
     route = "stock" if not call.rerouted else "compiled" if call.compiled else "torchops"
-    return Row(call.operator, call.shapes, call.calls, call.rerouted, call.reason, route)
-
-
-@contextmanager
-def _same_random_state() -> Iterator[None]:
-    """Leaves torch's, Python's and NumPy's global generators as it found them."""
-    numpy = sys.modules.get("numpy")
-    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-            yield
-    finally:
-        random.setstate(python_state)
-        if numpy:
-            numpy.random.set_state(numpy_state)
+    return Row(call.operator, call.shapes, call.calls, call.rerouted, call.reason, route, made_by=made_by)
 
 
 @dataclass
@@ -94,15 +106,19 @@ class _Side:
 
     step: Step
     only: Only
+    state: Saved
+    weights: Saved
     peak: int = 0
     seconds: list[float] = field(default_factory=list)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with _same_random_state(), override(self.only):
+        self.state.restore()
+        self.weights.restore()
+        with same_random_state(), override(self.only):
             yield
 
-    def snapshot(self) -> dict[str, Tensor]:
+    def snapshot(self) -> tuple[dict[str, Tensor], str | None]:
         with self.active():
             return _snapshot(self.step)
 
@@ -115,33 +131,20 @@ class _Side:
             self.seconds.append(wall_seconds(self.step, 1))
 
 
-def compare(step: Step, *, only: Only = None, repeats: int = 5, quiet: bool = False) -> Report:
-    """Runs `step()` several times with stock PyTorch and under `override(only)`, and prints and returns a Report.
-
-    `step` takes no arguments and must do the same work each time: it clears its own gradients, and updates no
-    weights and draws no new batch. Every run starts from the same random state. Return the loss and the gradients,
-    in any nesting of lists, tuples and dicts, to have them compared.
-
-    If the step calls compiled code, that is compiled anew for each side, and `torch.compiler.reset()` is called last.
-    """
-    if repeats < 1:
-        raise ValueError(f"torchops.compare: repeats must be at least 1, but it is {repeats}")
-    stock = _Side(step, ())
-    ours = _Side(step, only if only is None or isinstance(only, str) else list(only))
-    override(ours.only)  # refuses an unknown name before anything runs
-
-    expected = stock.snapshot()
+def _measure(stock: _Side, ours: _Side, repeats: int) -> Report:
+    step = stock.step
+    expected, unchecked = stock.snapshot()
     with stock.active():
         spent = break_down(step)
     if spent.compiled:
         # What was compiled earlier may have had the switch on. Two runs let CUDA graphs be recorded.
         torch.compiler.reset()
         stock.snapshot()
-        expected = stock.snapshot()
+        expected, _ = stock.snapshot()
         with stock.active():
             spent = break_down(step)
     cuda = spent.cuda or any(t.is_cuda for t in expected.values())
-    noise = difference(stock.snapshot(), expected)
+    noise = difference(stock.snapshot()[0], expected)
     stock.weigh(cuda)
     try:
         if spent.compiled:
@@ -149,12 +152,13 @@ def compare(step: Step, *, only: Only = None, repeats: int = 5, quiet: bool = Fa
                 stock.time()
             torch.compiler.reset()
         # A compiled step's buffers are reused, so its calls cannot be kept for replaying.
-        with ours.active(), logged(keep_arguments=not spent.compiled) as calls:
+        tally = Tally(keep_arguments=not spent.compiled)
+        with ours.active(), tally.counting():
             step()
-        with _same_random_state(), torch.enable_grad():
-            rows = [_row(call, repeats) for call in calls]
-        calls.clear()
-        found = difference(ours.snapshot(), expected)
+        with same_random_state(), torch.enable_grad():
+            rows = [_row(made_by, call, repeats) for made_by, call in tally.calls]
+        del tally
+        found = difference(ours.snapshot()[0], expected)
         del expected
         ours.weigh(cuda)
         # The sides take turns where they can, because a GPU slows as it warms.
@@ -166,7 +170,7 @@ def compare(step: Step, *, only: Only = None, repeats: int = 5, quiet: bool = Fa
 
     stock_seconds = statistics.median(stock.seconds)
     largest = sorted(spent.others.items(), key=lambda item: -item[1])[:4]
-    report = Report(
+    return Report(
         torch.cuda.get_device_name() if cuda else "the CPU",
         str(torch.__version__),
         tuple(sorted(rows, key=lambda row: (-row.calls * (row.stock_seconds or 0), -row.calls))),
@@ -182,7 +186,68 @@ def compare(step: Step, *, only: Only = None, repeats: int = 5, quiet: bool = Fa
         tuple((name, seconds / spent.total) for name, seconds in largest if seconds >= spent.total / 100),
         min(spent.total / stock_seconds, 1.0) if spent.cuda else None,
         spent.compiled,
+        tuple(stock.seconds),
+        tuple(ours.seconds),
+        unchecked,
+        len(stock.weights.pairs),
     )
+
+
+def compare(
+    step: Callable[..., Any], *args: Any, only: Only = None, repeats: int = 5, quiet: bool = False, **kwargs: Any
+) -> Report:
+    """Runs a step or a model several times with stock PyTorch and under the switch, and reports what changed.
+
+    A *step* is a function with no arguments, such as one iteration of training, and is run as it is. It has to do the
+    same work each time: it clears its own gradients and draws no new batch. The tensors, arrays and numbers that it
+    returns are compared, in any nesting of lists, tuples and dicts. If it changes the weights that it differentiates,
+    as an optimizer does, they are put back before each run and left as the first run made them.
+
+    A *model* is a module, or any function that is given inputs. It is run forward and backward, and its results and
+    the gradients of all tensors that require grad are compared. If the result is a dict that has a "loss", only that
+    is differentiated. Its inputs, and the buffers of the modules that it is given or names, are put back before each
+    run and afterwards, and the gradients are left as they were. A function that runs its own backward pass gets no
+    other, so it has to clear its gradients and to return them, as a step does.
+
+    Every run starts from the same random state. If compiled code is called, it is compiled anew for each side, and
+    `torch.compiler.reset()` is called last.
+
+    Args:
+        step: The step or the model. It is run about `4 * repeats + 8` times.
+        *args: The model's inputs.
+        only: The families or operators to reroute, as for `override`.
+        repeats: How often each side is timed. More repeats narrow the spread.
+        quiet: Whether to return the report without printing it.
+        **kwargs: The model's named inputs.
+
+    Returns:
+        A `Report` of the times, the peak memory, the differences and every call that was rerouted.
+
+    Example:
+        >>> def best_scores(queries, keys):
+        ...     return (queries @ keys).amax(-1)
+        >>> queries, keys = torch.randn(8, 1, 16, 32, requires_grad=True), torch.randn(24, 32, 40)
+        >>> report = torchops.compare(best_scores, queries, keys, quiet=True)
+        >>> sorted(row.operator for row in report.rows if row.rerouted)
+        ['amax', 'matmul']
+        >>> report.difference < 1e-5
+        True
+    """
+    if not callable(step):
+        raise TypeError(f"torchops.compare: give a step, or a model and its inputs, but got a {type(step).__name__}")
+    if repeats < 1:
+        raise ValueError(f"torchops.compare: repeats must be at least 1, but it is {repeats}")
+    only = only if only is None or isinstance(only, str) else list(only)
+    override(only)  # refuses an unknown name before anything runs
+
+    state, weights = state_of(step, args, kwargs), Saved([])
+    try:
+        with same_random_state(), override(()):
+            whole, weights = first_run(step, args, kwargs)
+        report = _measure(_Side(whole, (), state, weights), _Side(whole, only, state, weights), repeats)
+    finally:
+        state.restore()
+        weights.restore()
     if not quiet:
         print(report)
     return report

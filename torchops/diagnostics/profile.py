@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from torchops._compat import BACKWARD_SCOPE, COMPILED_REGION
-from torchops._library import ops
 from torchops.diagnostics.measure import Step, profiled
+from torchops.diagnostics.uncovered import COVERED
 
-# Torch's operators that the switch can take.
-_COVERED = {f"aten::{overload.partition('.')[0]}" for overload in ops._rules()[1]}
+_COVERED = {f"aten::{name}" for name in COVERED}
 
 
 @dataclass(frozen=True)

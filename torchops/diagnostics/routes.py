@@ -16,16 +16,34 @@ def route_names() -> list[str]:
 
 @contextmanager
 def routes(name: str) -> Iterator[None]:
-    """Limits the planners, in every thread, while the block runs. Run backward inside the block too.
+    """Limits the routes that the planners choose from, in every thread, while a `with` block runs.
 
-    - "auto": the fastest route; the default, unless TORCHOPS_ROUTES names another.
-    - "reference": only the plain route, which computes the definition.
-    - "vendor": BLAS wherever it can express the problem.
-    - "kernels": torchops' own kernels wherever they can, in products.
-    - a route, such as "solve.panels": that one wherever its planner accepts the problem, and elsewhere as "vendor".
-      A product's route needs no "matmul." before it, as in "mma".
-    - a route after a minus sign: as "auto", without that one.
-    - "cuda_plans": as "vendor", and CPU tensors run the plans made for a GPU, to test those without one.
+    A *route* is one way to compute an operator, and docs/architecture.md lists them. Forcing one helps to test it or
+    to work round a fault. Run the backward pass inside the block too. The variable `TORCHOPS_ROUTES` sets the choice
+    for a whole process.
+
+    Args:
+        name: One of these.
+
+            - "auto" takes the fastest route, and is the default. The next three never take the `compact` routes.
+            - "reference" takes each family's plain route, which computes the definition.
+            - "vendor" makes products use BLAS wherever it can express them.
+            - "kernels" makes products use our own kernels wherever they can.
+            - A route, such as "solve.panels", is taken wherever its planner accepts the problem, and the rest is as
+              under "vendor". A product's route needs no "matmul." before it, as in "mma", "warp", "dmma",
+              "shallow" and "gemv", which "kernels" passes over on an H100.
+            - A route after a minus sign, such as "-matmul.warp", is as "auto" without that route.
+            - "cuda_plans" is as "vendor", and CPU tensors run the product plans that are made for a GPU. It is for
+              testing the planner without one.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> x = torch.ones(2, 3, 3)
+        >>> with torchops.routes("reference"):
+        ...     torchops.explain(torchops.bmm, x, x, quiet=True)["out"].route
+        'reference'
     """
     previous = ops._set_routes(name)
     try:
