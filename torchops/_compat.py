@@ -185,6 +185,21 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
 
 
+def count_forward_hooks(module: nn.Module) -> int:
+    return len(module._forward_hooks)
+
+
+def last_forward_pre_hook(module: nn.Module) -> Any:
+    return list(module._forward_pre_hooks.values())[-1]
+
+
+def place_forward_pre_hook_last(module: nn.Module, hook: Any) -> None:
+    """Registers it, unless it is there already."""
+    hooks = module._forward_pre_hooks
+    key = next((key for key, other in hooks.items() if other is hook), None)
+    hooks.move_to_end(module.register_forward_pre_hook(hook).id if key is None else key)  # type: ignore[attr-defined]
+
+
 def global_ranks(group_name: Any) -> list[int]:
     return dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(group_name))
 

@@ -102,20 +102,27 @@ def test_other_spellings_of_the_same_steps(function):
     assert_close(step(torchops.fuse_loss(copy.deepcopy(stock)), inputs), step(stock, inputs))
 
 
-def adjust_in_place(head, args, logits):
+def adjust_in_place(logits):
     logits = logits.float()
     logits *= 3
     logits /= 2
 
 
-def add_in_place(head, args, logits):
+def add_in_place(logits):
     logits += torch.linspace(0, 3, WORDS)
 
 
+def pair_that_first(change):
+    def changed_loss(logits, labels):
+        change(logits)
+        return loss(logits, labels)
+
+    stock = with_loss(changed_loss)
+    return torchops.fuse_loss(copy.deepcopy(stock)), stock
+
+
 def test_a_bias_that_is_added_in_place_is_never_lost():
-    (fused, stock), inputs = pair("llama"), batch()
-    for model in (fused, stock):
-        model.lm_head.register_forward_hook(add_in_place)
+    (fused, stock), inputs = pair_that_first(add_in_place), batch()
     assert_close(step(fused, inputs), step(stock, inputs))
     torch.compiler.reset()
     with pytest.raises(NotImplementedError, match=r"cannot reproduce this model's loss: .*in place"):
@@ -124,9 +131,7 @@ def test_a_bias_that_is_added_in_place_is_never_lost():
 
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_change_in_place_reaches_every_holder_of_the_logits(compiles):
-    (fused, stock), inputs = pair("llama"), batch()
-    for model in (fused, stock):
-        model.lm_head.register_forward_hook(adjust_in_place)
+    (fused, stock), inputs = pair_that_first(adjust_in_place), batch()
     torch.compiler.reset()
     fused = torch.compile(fused, backend="aot_eager", fullgraph=True, disable=not compiles)
     assert_close(step(fused, inputs), step(stock, inputs))
@@ -310,9 +315,40 @@ def with_a_backward_hook(model, name, kind):
     return torchops.fuse_loss(model)
 
 
-def with_a_hook(model, hook):
-    model.lm_head.register_forward_pre_hook(hook)
+def with_a_wrapped_head(model, change):
+    forward = model.lm_head.forward
+    model.lm_head.forward = lambda hidden: forward(change(hidden))
     return model
+
+
+def double_a_tensor(module, args, result=None):
+    value = args[0] if result is None else result
+    return 2 * value if isinstance(value, torch.Tensor) else None
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(("name", "path"), [("llama", "lm_head"), ("bert", "cls")])
+def test_a_forward_hook_is_never_passed_over(name, path, compiles):
+    (fused, stock), inputs = pair(name), batch()
+    for model in (fused, stock):
+        model.get_submodule(path).register_forward_hook(double_a_tensor)
+    torch.compiler.reset()
+    with pytest.raises(NotImplementedError, match="a forward hook on its head"):
+        torch.compile(fused, backend="eager", disable=not compiles)(**inputs)
+    assert_close(fused(inputs["input_ids"]).logits, stock(inputs["input_ids"]).logits)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_later_pre_hook_counts_once_the_loss_is_fused_again(compiles):
+    (fused, stock), inputs = pair("llama"), batch()
+    for model in (fused, stock):
+        model.lm_head.register_forward_pre_hook(double_a_tensor)
+    torch.compiler.reset()
+    with pytest.raises(NotImplementedError, match="Call fuse_loss again"):
+        torch.compile(fused, backend="eager", disable=not compiles)(**inputs)
+    torch.compiler.reset()
+    fused = torch.compile(torchops.fuse_loss(fused), backend="eager", fullgraph=True, disable=not compiles)
+    assert_close(step(fused, inputs), step(stock, inputs))
 
 
 def with_a_later_write(model):
@@ -320,7 +356,7 @@ def with_a_later_write(model):
     hidden = []
     model.lm_head.requires_grad_(False)
     model.model.norm.register_forward_hook(lambda module, args, out: hidden.append(out))
-    model.lm_head.register_forward_hook(lambda module, args, out: (hidden.pop().mul_(2), out)[1])
+    model.loss_function = lambda logits, labels, **options: (hidden.pop().mul_(2), loss(logits, labels))[1]
     return model
 
 
@@ -375,13 +411,13 @@ def test_a_model_is_refused_at_once_for_its_head(build, reason):
         (lambda: torchops.fuse_loss(with_loss(against_a_frozen_reference)), "grad mode changes"),
         (lambda: torchops.fuse_loss(with_loss(torch.no_grad()(loss))), "grad mode changes"),
         (lambda: with_a_later_write(torchops.fuse_loss(tiny("llama"))), "writes to its head's input"),
-        (lambda: with_a_hook(torchops.fuse_loss(tiny("llama")), lambda _, args: args[0] * 2), "hook.*__mul__"),
+        (lambda: with_a_wrapped_head(torchops.fuse_loss(tiny("llama")), lambda x: x * 2), "head applies __mul__"),
         (
             lambda: with_a_backward_hook(tiny("llama"), "lm_head", "hook"),
             "backward hook",
         ),
         (lambda: with_a_backward_hook(tiny("bert"), "cls", "pre_hook"), "backward hook"),
-        (lambda: with_a_hook(torchops.fuse_loss(tiny("llama")), lambda _, args: args[0].float()), "hook.*`float`"),
+        (lambda: with_a_wrapped_head(torchops.fuse_loss(tiny("llama")), lambda x: x.float()), "head uses `float`"),
         (lambda: torchops.fuse_loss(with_loss(lambda z, t: z**2)), "__pow__"),
         (lambda: torchops.fuse_loss(with_loss(lambda z, t: z.view(3, -1))), "mixes tokens with classes"),
         (lambda: torchops.fuse_loss(with_loss(lambda z, t: z[:, :, 0])), "indexes the classes"),

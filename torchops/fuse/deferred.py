@@ -79,7 +79,7 @@ class HeadInput:
         return DeferredLogits(hidden, kept(weight), None if bias is None else kept(bias), hidden.dtype)
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise _UnfusableAttribute(f"a hook on its head uses `{name}` of the head's input")
+        raise _UnfusableAttribute(f"its head uses `{name}` of its input")
 
 
 class DeferredLogits:
@@ -340,6 +340,6 @@ _OPERATORS = "add radd sub rsub mul rmul truediv rtruediv floordiv mod pow rpow 
 _OPERATORS += " eq ne lt le gt ge getitem setitem len"
 for _operator in (f"__{name}__" for name in _OPERATORS.split()):
     setattr(MissingLogits, _operator, _explain)
-    setattr(HeadInput, _operator, _refusing(f"a hook on its head applies {_operator} to the head's input"))
+    setattr(HeadInput, _operator, _refusing(f"its head applies {_operator} to its input"))
     if _operator not in vars(DeferredLogits):
         setattr(DeferredLogits, _operator, _refusing(f"it applies the operator {_operator} to its logits"))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from torchops._compat import has_backward_hooks
+from torchops._compat import count_forward_hooks, has_backward_hooks, last_forward_pre_hook, place_forward_pre_hook_last
 from torchops.fuse.deferred import DeferredLogits, HeadInput, MissingLogits, Unfusable
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,10 +34,25 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def _is_sharded(module: nn.Module) -> bool:
+    return hasattr(module, "reshard")
+
+
+def _refuse_hooks(module: nn.Module) -> None:
+    """A hook may ask whether it has been given a tensor, and pass over a stand-in unnoticed. FSDP's own is harmless."""
+    if count_forward_hooks(module) > (1 if _is_sharded(module) else 0):
+        raise Unfusable("a forward hook on its head, or on a module round it, needs the logits")
+    if torch.is_grad_enabled() and has_backward_hooks(module):
+        raise Unfusable("a backward hook on its head, or on a module round it, needs the logits' gradient")
+
+
 def _defer(head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     call = _thread.call
     if not call.has_labels or len(args) != 1:
         return None
+    _refuse_hooks(head)
+    if last_forward_pre_hook(head) is not _defer:
+        raise Unfusable("its head has been given a forward pre-hook since. Call fuse_loss again")
     call.reached_head = True
     return (HeadInput(args[0], call.copies_head),)
 
@@ -84,13 +99,14 @@ def _fused_forward(signature: inspect.Signature) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[place] if place is not None and len(args) > place else kwargs.get("labels")
         to_head = _modules_along(self, self.torchops_head_path)
-        if labels is not None and torch.is_grad_enabled() and any(has_backward_hooks(module) for module in to_head):
-            raise Unfusable("a backward hook on its head, or on a module round it, needs the logits' gradient")
+        if labels is not None:
+            for module in to_head:
+                _refuse_hooks(module)
         call = _thread.call
         outer = call.has_labels, call.copies_head, call.reached_head
         call.has_labels, call.reached_head = labels is not None, False
         # FSDP may then free the head's parameters before the model's forward ends.
-        call.copies_head = any(hasattr(module, "reshard") for module in to_head)
+        call.copies_head = any(_is_sharded(module) for module in to_head)
         try:
             result = self.torchops_forward(*args, **kwargs)
             reached_head = call.reached_head
@@ -154,9 +170,7 @@ def fuse_loss(model: Model, *, keep_logits: bool = False) -> Model:
         raise Unfusable("its forward takes no labels")
 
     for layer in layers:
-        if not getattr(layer, "torchops_defers", False):
-            layer.register_forward_pre_hook(_defer)
-            layer.torchops_defers = True  # type: ignore[assignment]
+        place_forward_pre_hook_last(layer, _defer)
     base.torchops_head_path = next(tuple(name.split(".")) for name, module in base.named_modules() if module is head)
     base.torchops_keeps_logits = keep_logits
     # Hooks on the model would not do, since PEFT calls its forward directly. Unpickling puts the class's forward back,
