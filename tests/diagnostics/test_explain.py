@@ -333,6 +333,21 @@ def test_a_real_tensor_is_not_written_to(write):
     assert t.tolist() == [-1, 2]
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, state: F.batch_norm(x, *state, training=True),
+        lambda x, state: F.instance_norm(x, *state),
+        lambda x, state: torch.native_batch_norm(x, None, None, *state, True, 0.1, 1e-5),
+        lambda x, state: F.embedding(torch.tensor([0, 1]), state, max_norm=0.5),
+    ],
+)
+def test_a_function_whose_name_hides_its_write_changes_nothing(update):
+    x, state = torch.randn(4, 3, 5), torch.ones(2, 3)
+    torchops.explain(lambda _: update(x, state), torch.ones(2), quiet=True)
+    assert state.eq(1).all()
+
+
 def test_a_value_from_before_a_write_is_not_read():
     def model(x):
         lengths = torch.zeros(2, dtype=torch.int64)

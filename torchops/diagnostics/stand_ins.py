@@ -60,8 +60,16 @@ _READS_INDICES = {
 _WRITES = re.compile(
     r".*[^_]_(\.\w+)?|__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)|set|setitem)__"
 )
+# Their names do not say that they write to the running statistics.
+_UPDATES_STATISTICS = re.compile("batch_norm|instance_norm|moving_avg")
 # What torch.distributions finds when it validates arguments that are valid.
 _VALID = {"_is_all_true": True, "all": True, "any": False}
+
+
+def _writes(name: str, kwargs: Any) -> bool:
+    """An embedding with a `max_norm` rescales its weights."""
+    has_target = kwargs.get("out") is not None or kwargs.get("inplace") or kwargs.get("max_norm") is not None
+    return bool(has_target or _WRITES.fullmatch(name) or _UPDATES_STATISTICS.search(name))
 
 
 def _is_cast(name: str) -> bool:
@@ -161,7 +169,6 @@ class StandIns(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        writes = _WRITES.fullmatch(name) or kwargs.get("out") is not None or kwargs.get("inplace")
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if name == "__bool__" and args[0] is self._validation[0] and _caller().startswith("torch.distributions."):
             return self._validation[1]
@@ -170,7 +177,7 @@ class StandIns(TorchFunctionMode):
                 return func(recipe(), *args[1:], **kwargs)
         is_used = any(self._is_outdated(t) or (name not in _READS and self._is_operand(t)) for t in tensors)
         is_moved = _asks_for_an_absent_gpu(func, args, kwargs)
-        if not (writes or is_used or is_moved or any(t.is_meta for t in tensors)):
+        if not (_writes(name, kwargs) or is_used or is_moved or any(t.is_meta for t in tensors)):
             result = func(*args, **kwargs)
             self._known.follow(result, func, args, kwargs)
             return result
