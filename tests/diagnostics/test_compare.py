@@ -264,6 +264,21 @@ def test_the_row_of_a_log_determinant_is_not_about_its_sign():
     assert row.gradient_difference < 1e-5
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_row_is_measured_on_the_values_that_the_call_was_given(dtype):
+    x = torch.randn(500, 5, 5, dtype=dtype)
+    definite = x @ x.mT + torch.eye(5)
+
+    def step():
+        workspace = definite.clone()
+        inverse = torch.linalg.inv(workspace[77:, 1:4, 1:4])
+        workspace.zero_()
+        return inverse
+
+    (row,) = [row for row in torchops.compare(step, repeats=1, quiet=True).rows if row.rerouted]
+    assert 0 < row.result_difference < 100 * torch.finfo(dtype).eps
+
+
 class Centred(torch.nn.Module):
     def __init__(self):
         super().__init__()

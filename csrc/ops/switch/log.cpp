@@ -1,11 +1,15 @@
 #include "ops/switch/log.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
 #include <map>
 #include <mutex>
+
+#include "ops/compat/foreign.h"
+#include "ops/compat/transforms.h"
 
 namespace torchops {
 namespace {
@@ -24,6 +28,20 @@ std::atomic<bool> keeps_arguments{false};
 std::map<std::string, Entry> entries;
 
 std::string short_name(const c10::OperatorName& op) { return op.name.substr(op.name.rfind(':') + 1); }
+
+// Gives a tensor of the log's its own memory, with the same strides and alignment, since the program may overwrite the
+// operand before the call is replayed.
+void copy_memory(const at::Tensor& t) {
+  if (!t.defined() || !is_plain(t) || t.is_meta() || t.numel() == 0 || is_torch_func_active()) return;
+  constexpr int64_t kAlignmentBytes = 256;
+  const int64_t offset = t.storage_offset() % (kAlignmentBytes / t.element_size());
+  const int64_t begin = (t.storage_offset() - offset) * t.element_size();
+  const auto bytes =
+      static_cast<int64_t>(at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.itemsize(), offset));
+  const at::Tensor memory = t.new_empty({0}, at::kByte).set_(t.storage(), begin, {bytes}, {1}).clone();
+  t.unsafeGetTensorImpl()->set_storage_keep_dtype(memory.storage());
+  t.unsafeGetTensorImpl()->set_storage_offset(offset);
+}
 
 void open_log(bool keep) {
   const std::lock_guard lock(log_mutex);
@@ -95,14 +113,20 @@ void LoggedCall::log() const {
     return explained->steps.push_back(
         {c10::str(short_name(op), ' ', shapes), {verdict.is_taken() ? "torchops" : "stock", verdict.reason}});
   }
-  const std::lock_guard lock(log_mutex);
+  std::unique_lock lock(log_mutex);
   if (!is_open) return;
   const std::string kind = c10::str(op, ' ', verdict.reason);
   const std::string key = kind + shapes + details;
-  if (entries.size() < kLogCapacity || entries.count(key) != 0) {
-    ++entries.try_emplace(key, Entry{*this}).first->second.calls;
-  } else {
+  if (entries.size() >= kLogCapacity && entries.count(key) == 0) {
     ++entries.try_emplace(kind, Entry{{op, verdict, "other shapes"}}).first->second.calls;
+    return;
+  }
+  if (++entries.try_emplace(key, Entry{*this}).first->second.calls > 1) return;
+  lock.unlock();  // The entry shares these tensors.
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor()) copy_memory(argument.toTensor());
+    if (!argument.isTensorList()) continue;
+    for (const at::Tensor& t : argument.toTensorVector()) copy_memory(t);
   }
 }
 
