@@ -150,6 +150,7 @@ def test_pinvs_tolerances(tier, n, options):
     check(partial(torchops.pinv, **options), partial(linalg.pinv, **options), [a], roundings=400)
     each = torch.linspace(0, 2, 6, device=tier, dtype=torch.float64)
     torch.testing.assert_close(torchops.pinv(a, atol=each), linalg.pinv(a, atol=each))
+    torch.testing.assert_close(torchops.pinv(a, atol=each[:2, None]), linalg.pinv(a, atol=each[:2, None]))
 
 
 def test_pinv_of_a_pose_with_a_long_translation(tier):

@@ -132,7 +132,7 @@ def pinv(
     """Computes pseudoinverses, as `torch.linalg.pinv` does.
 
     From `input = U @ diag(S) @ Vh` it computes `Vh.mH @ diag(1 / S) @ U.mH`. A singular value is left out unless it
-    exceeds both `atol`, and `rtol` times the largest one. Each tolerance is a number, or a tensor that broadcasts to
+    exceeds both `atol`, and `rtol` times the largest one. Each tolerance is a number, or a tensor that broadcasts with
     the batch.
 
     Args:
@@ -159,8 +159,13 @@ def pinv(
     tolerances = {"atol": atol, "rtol": rtol if rcond is None else rcond}
     if not any(isinstance(value, Tensor) for value in tolerances.values()):
         return deliver(ops.pinv.default(input, **tolerances, hermitian=hermitian), out)
-    tensors = {name: torch.as_tensor(value) for name, value in tolerances.items() if value is not None}
-    return deliver(ops._pinv.default(input, **tensors, hermitian=hermitian), out)
+    tensors = {
+        name: value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+        for name, value in tolerances.items()
+        if value is not None
+    }
+    batch = torch.broadcast_shapes(input.shape[:-2], *(t.shape for t in tensors.values()))
+    return deliver(ops._pinv.default(input.expand(batch + input.shape[-2:]), **tensors, hermitian=hermitian), out)
 
 
 @declare("decompositions", "torch.linalg.lstsq", switch_options={"least_norm": False})
