@@ -36,12 +36,11 @@ Tensor in_singular_basis(const Tensor& a, Middle middle) {
                         (det_of(u) * det_of(vh)).conj());
 }
 
-// Each way takes the matrices, and a function that takes the same ones from another batch. `by_svd` is for those that
-// are `singular`. Unless their values can be read, both ways get a whole batch.
+// `by_svd` is for the matrices that are `singular`, and also gets a function that takes the same ones from another
+// batch. Unless their values can be read, both ways get a whole batch.
 template <class ByInverse, class BySvd>
-Tensor choose_way(const Tensor& a, const Tensor& singular, bool can_read, ByInverse by_inverse, BySvd by_svd) {
+Tensor merge_ways(const Tensor& a, const Tensor& singular, bool can_read, ByInverse by_inverse, BySvd by_svd) {
   const auto all = [](const Tensor& t) { return t; };
-  if (can_read && !singular.any().item<bool>()) return by_inverse(a);
   // Each way is given a matrix with distinct singular values in the place of those that it is not for.
   const Tensor steps = singular.new_ones_symint(a.sym_size(-1), at::kLong).cumsum(0);
   const Tensor harmless = steps.div(steps.max()).add(0.5).to(a.scalar_type()).diag_embed();
@@ -59,22 +58,25 @@ Tensor choose_way(const Tensor& a, const Tensor& singular, bool can_read, ByInve
 Tensor cofactors(const Tensor& a) {
   const FullPrecision guard;
   // Near a singular matrix the last pivot is a rounding error, which cancels only if both come from the same factors.
-  const auto by_inverse = [](const Tensor& m) {
-    const Pair factors = lu_of(m);
-    const Tensor identity = m.new_ones_symint(m.sym_size(-1)).diag_embed();
-    return scale_matrices(solution_by_lu(factors, with_rank(identity, m.dim())).mH(), det_by_lu(factors).conj());
+  const auto by_factors = [&](const Pair& factors) {
+    const Tensor identity = a.new_ones_symint(a.sym_size(-1)).diag_embed();
+    return scale_matrices(solution_by_lu(factors, with_rank(identity, a.dim())).mH(), det_by_lu(factors).conj());
   };
+  const Pair factors = lu_of(a);
+  if (!is_readable(a)) return by_factors(factors);
+  const Tensor singular = det_by_lu(factors).eq(0);
+  if (!singular.any().item<bool>()) return by_factors(factors);
+  const auto by_inverse = [&](const Tensor& m) { return by_factors(lu_of(m)); };
   const auto by_svd = [](const Tensor& m, auto /*some*/) {
     return in_singular_basis(m, [](auto& /*u*/, auto& s, auto& /*vh*/) { return products_of_others(s).diag_embed(); });
   };
-  return is_readable(a) ? choose_way(a, det_by_lu(lu_of(a.detach())).eq(0), true, by_inverse, by_svd) : by_inverse(a);
+  return merge_ways(a, singular, /*can_read=*/true, by_inverse, by_svd);
 }
 
 Tensor cofactors_tangent(const Tensor& a, const Tensor& x) {
   if (TORCH_GUARD_OR_FALSE(a.sym_numel().sym_eq(0))) return a + x;
   const FullPrecision guard;
-  const auto by_inverse = [&](const Tensor& m) {
-    const Tensor inverse = inverse_of(m);
+  const auto with_inverse = [&](const Tensor& m, const Tensor& inverse) {
     const Tensor moved = torchops::matmul(torchops::matmul(inverse, x), inverse);
     return scale_matrices(scale_matrices(inverse, trace_of_product(inverse, x)) - moved, det_of(m)).mH();
   };
@@ -92,9 +94,13 @@ Tensor cofactors_tangent(const Tensor& a, const Tensor& x) {
   const double epsilon = c10::toRealValueType(a.scalar_type()) == at::kFloat ? FLT_EPSILON : DBL_EPSILON;
   const auto largest = [](const Tensor& t) { return t.abs().amax({-2, -1}); };
   const Tensor size = largest(a.detach());
-  const Tensor regular = (size * largest(inverse_of(a.detach()))).lt(1 / std::cbrt(epsilon));
-  return choose_way(a, regular.logical_not().logical_and(size.isfinite()), is_readable(a) && is_readable(x), by_inverse,
-                    by_svd);
+  const Tensor inverse = inverse_of(a);
+  const Tensor regular = (size * largest(inverse.detach())).lt(1 / std::cbrt(epsilon));
+  const Tensor singular = regular.logical_not().logical_and(size.isfinite());
+  const bool can_read = is_readable(a) && is_readable(x);
+  if (can_read && !singular.any().item<bool>()) return with_inverse(a, inverse);
+  const auto by_inverse = [&](const Tensor& m) { return with_inverse(m, inverse_of(m)); };
+  return merge_ways(a, singular, can_read, by_inverse, by_svd);
 }
 
 }  // namespace torchops
