@@ -2,6 +2,7 @@
 #include <ATen/ops/einsum.h>
 
 #include "ops/einsum/verdict.h"
+#include "ops/products/budget.h"
 #include "ops/reductions/passes.h"
 #include "strided/gemm/cost.h"
 

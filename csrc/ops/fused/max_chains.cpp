@@ -42,6 +42,8 @@ Tensor unexpanded(Tensor t) {
   return t;
 }
 
+using OptionalTensors = std::optional<c10::List<Tensor>>;
+
 enum class Maximum : uint8_t { max, amax, argmax };
 
 // einsum(equation, x, y) in `dtype`, adjusted in `result`, and reduced along `dim`. Only one factor may move along
@@ -60,7 +62,9 @@ class MaxChain {
   }
 
   // Each word of `steps` is torch's name for an adjustment. `scale` multiplies by its constant, and has no operand.
-  void adjust(std::string_view steps, const c10::List<double>& constants, at::TensorList operands) {
+  void adjust(std::string_view steps, const c10::List<double>& constants, const OptionalTensors& given,
+              const OptionalTensor& hidden) {
+    const std::vector<Tensor> operands = given ? given->vec() : std::vector<Tensor>();
     std::istringstream words{std::string(steps)};
     size_t used = 0;
     for (std::string word; words >> word;) {
@@ -70,9 +74,8 @@ class MaxChain {
       adjustments_.push_back(
           adjustment_of(word, constants[i], word == "scale" ? Tensor() : unexpanded(operands[used++])));
     }
+    if (hidden) adjustments_.push_back(hiding(hidden->logical_not()));
   }
-
-  void hide(const Tensor& hidden) { adjustments_.push_back(hiding(hidden.logical_not())); }
 
   bool has_learned_factor() const {
     return std::any_of(adjustments_.begin(), adjustments_.end(), [](const Adjustment& a) {
@@ -114,7 +117,8 @@ class MaxChain {
     const auto [forward, scores] = stock_products(site, {factors_[0].detach(), factors_[1].detach()});
     const auto pass = [&](int64_t bytes) { return Cost::of_pass(static_cast<double>(bytes), target); };
     const int64_t stored = bytes_of(scores);
-    Cost stock = (records ? stock_products(site, factors_).first + pass(stored) : forward) + pass(stored);
+    const Cost products = records ? stock_products(site, factors_).first : forward;
+    Cost stock = (records ? products + pass(stored) : products) + pass(stored);
     // Adjusting them makes its reduction take twice as long, and its backward read and write their gradient once more.
     if (!adjustments_.empty()) stock.device += (records ? 3 : 1) * pass(stored).device;
     stock.peak_bytes = stored;
@@ -134,7 +138,7 @@ class MaxChain {
       // a bit. Its kernels that find, count and expand the ties are bound by their instructions, as is the one that it
       // makes to expand our bits, and each side's take about as long as this many passes over the scores.
       constexpr int kInductorsTiePasses = 6, kOurTiePasses = 5;
-      stock = stock_products(site, factors_).first;
+      stock = products;
       ours += Cost{stock.device - forward.device + kOurTiePasses * pass(stored).device, stock.host};
       ours.peak_bytes = std::max(ours.peak_bytes, stored) + scores.numel() / 8 + 12 * results;
       stock += Cost{kInductorsTiePasses * pass(stored).device, 2 * pass(stored).host, stored + scores.numel()};
@@ -267,8 +271,6 @@ class MaxChain {
   "linear_bias=None, "                                                                                   \
   "str steps=\"\", float[] constants=[], Tensor[]? operands=None, ScalarType? result=None) -> "
 
-using OptionalTensors = std::optional<c10::List<Tensor>>;
-
 // The scores take `steps`, and last become -inf where `hidden` is true. The types are those that autocast gave the
 // chain.
 template <Maximum kReduction>
@@ -286,12 +288,12 @@ struct EinsumReduced : Operator {
       const c10::List<double>& constants, const OptionalTensors& operands, std::optional<at::ScalarType> result) {
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
     MaxChain chain(name, equation, x, y, linear_bias, dim, dtype, result.value_or(dtype));
-    chain.adjust(steps, constants, operands ? operands->vec() : std::vector<Tensor>());
-    if (hidden) chain.hide(*hidden);
+    chain.adjust(steps, constants, operands, hidden);
+    const auto [values, indices] = chain.reduce(kReduction, keepdim);
     if constexpr (kReduction == Maximum::max) {
-      return chain.reduce(kReduction, keepdim);
+      return {values, indices};
     } else {
-      return std::get < kReduction == Maximum::amax ? 0 : 1 > (chain.reduce(kReduction, keepdim));
+      return kReduction == Maximum::amax ? values : indices;
     }
   }
 
@@ -302,8 +304,7 @@ struct EinsumReduced : Operator {
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
     const at::AutoGradMode keeps_requires_grad(true);
     MaxChain chain(name, equation, x, y, linear_bias, dim, dtype, result.value_or(dtype));
-    chain.adjust(steps, constants, operands ? operands->vec() : std::vector<Tensor>());
-    if (hidden) chain.hide(*hidden);
+    chain.adjust(steps, constants, operands, hidden);
     return chain.verdict(site, kReduction);
   }
 };

@@ -11,4 +11,7 @@ int64_t usual_budget(Multiplications products);
 // That, and the memory of the copies that torch would make of the same tensors. The fastest plans take `wanted` bytes.
 int64_t full_budget(Multiplications products, int64_t wanted);
 
+// The most scratch that a product is let take, for operands and results of this size.
+int64_t most_scratch(int64_t bytes);
+
 }  // namespace torchops

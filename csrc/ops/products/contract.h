@@ -57,9 +57,6 @@ inline void contract(const Matrices& a, const Matrices& b, const Matrices& c, co
   contract(Multiplication{a, b, c, scaling});
 }
 
-// The most scratch that a product is let take, for operands and results of this size.
-int64_t most_scratch(int64_t bytes);
-
 // The microseconds that keeping to the budget adds to the estimates of `plan_of`.
 double price_chunks(Multiplications products, const strided::Target& target);
 

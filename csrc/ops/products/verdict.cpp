@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "ops/products/budget.h"
 #include "ops/products/product.h"
 #include "ops/support/memo.h"
 #include "ops/support/snapshot.h"

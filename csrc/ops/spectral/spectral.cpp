@@ -91,11 +91,11 @@ Verdict spectral_verdict(const CallSite& site, const Tensor& a, const small::Rou
   if (answer == Answer::one_of_many && site.peer == Peer::eager && may_be_recomputed())
     return declined("a checkpoint may compute it again, with other signs");
   constexpr int64_t kSeveral = 4;
+  const Tensor wide = is_tall(a) ? meta_twin(a).mT() : a;
   if (std::min(a.size(-2), a.size(-1)) > most_alone && a.numel() < kSeveral * a.size(-2) * a.size(-1))
-    return has_small_kernel(site, routine, is_tall(a) ? meta_twin(a).mT() : a)
-               ? beyond_limit("at this size the switch needs four matrices or more")
-               : kNoKernel;
-  return decomposition_verdict(site, is_tall(a) ? meta_twin(a).mT() : a, routine);
+    return has_small_kernel(site, routine, wide) ? beyond_limit("at this size the switch needs four matrices or more")
+                                                 : kNoKernel;
+  return decomposition_verdict(site, wide, routine);
 }
 
 }  // namespace torchops
